@@ -1,0 +1,1 @@
+"""Simulators, downloads and file readers."""

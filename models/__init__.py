@@ -1,0 +1,1 @@
+"""The models and the mathematics that they share."""

@@ -1,0 +1,1 @@
+"""The run records that ship with the package."""
