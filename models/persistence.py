@@ -1,0 +1,83 @@
+"""The floor that knows nothing of dynamics: each channel stays at its last observed value."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from latentbench.models.channels import Channels
+
+from latentbench.contract import Forecast, Problem, Sequences
+from latentbench.registry import register_model
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, PRNGKeyArray
+
+#: A lag with fewer pairs of observations than this takes the variance of the lag before it.
+ENOUGH_PAIRS = 10
+#: In units of a channel's variance.
+LEAST_VARIANCE = 1e-9
+
+
+@register_model("persistence", role="floor")
+@dataclass(frozen=True)
+class Persistence:
+    """Forecasts the last observed value, with the error that this makes on the training data."""
+
+    def fit(self, problem: Problem, *, key: PRNGKeyArray) -> FittedPersistence:
+        channels = Channels.of(problem.train)
+        squares, pairs = _changes_by_lag(problem.train.trimmed(), channels)
+        # Lag 0 is never forecast. Its row serves where no lag so far has enough pairs, and holds
+        # the squared difference of two independent values.
+        variance = squares / np.maximum(pairs, 1)
+        variance[0] = 2 * channels.variance
+        lags = np.arange(len(variance))[:, None]
+        nearest = np.maximum.accumulate(np.where(pairs >= ENOUGH_PAIRS, lags, 0))
+        variance = np.take_along_axis(variance, nearest, axis=0)
+        return FittedPersistence(channels, np.maximum(variance, LEAST_VARIANCE * channels.variance))
+
+
+@dataclass(frozen=True, eq=False)
+class FittedPersistence:
+    channels: Channels
+    variance_by_lag: Float[np.ndarray, "T P"]
+
+    def forecast(
+        self,
+        past: Sequences,
+        inputs: Float[np.ndarray, "N H U"],
+        *,
+        samples: int,
+        key: PRNGKeyArray,
+    ) -> Forecast:
+        """A channel that the past never shows gets its training mean and variance."""
+        count, horizon = inputs.shape[:2]
+        seen = ~np.isnan(past.flat)
+        ever = seen.any(axis=1, keepdims=True)
+        last = past.steps - 1 - seen[:, ::-1].argmax(axis=1, keepdims=True)
+        lags = past.lengths[:, None, None] + np.arange(horizon)[None, :, None] - last
+        lags = np.clip(lags, 0, len(self.variance_by_lag) - 1)
+        by_lag = self.variance_by_lag[lags, np.arange(seen.shape[2])]
+        mean = np.where(ever, np.take_along_axis(past.flat, last, axis=1), self.channels.mean)
+        variance = np.where(ever, by_lag, self.channels.variance)
+        shape = (1, count, horizon, *past.frame_shape)
+        return Forecast(mean.repeat(horizon, axis=1).reshape(shape), variance.reshape(shape))
+
+
+def _changes_by_lag(
+    data: Sequences, channels: Channels
+) -> tuple[Float[np.ndarray, "T P"], Float[np.ndarray, "T P"]]:
+    """The sum of (y[t + lag] - y[t])² over observed pairs, and the number of pairs.
+
+    Expanding the square leaves three correlations, which the FFT gives for every lag at once.
+    """
+    size = 2 * data.steps
+    squares = pairs = np.zeros((data.steps + 1, len(channels.mean)))
+    for sequence in data.flat:
+        values, seen = channels.centred(sequence)
+        y, y2, m = (np.fft.rfft(x, size, axis=0) for x in (values, values**2, seen))
+        squares = squares + 2 * (y2 * m.conj()).real - 2 * np.abs(y) ** 2
+        pairs = pairs + np.abs(m) ** 2
+    squares, pairs = (np.fft.irfft(x, size, axis=0)[: data.steps] for x in (squares, pairs))
+    return squares, pairs.round()
