@@ -66,7 +66,7 @@ def runge_kutta(
 
 
 def rotating(latents: int, outputs: int, rng: np.random.Generator) -> LinearSystem:
-    """RP-LDS eqs. 8 to 10: one random plane turns by pi/20 a step, and the rest is a random walk."""
+    """RP-LDS eqs. 8 to 10: one random plane turns by pi/20 a step; the rest is a random walk."""
     u, v = rng.standard_normal((2, latents))
     u /= np.linalg.norm(u)
     v -= (v @ u) * u

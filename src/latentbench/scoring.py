@@ -41,7 +41,7 @@ class Windows:
 
     @classmethod
     def middles(cls, data: Sequences, horizon: int, context: int | None = None) -> Windows:
-        """One window from the middle of each sequence longer than the horizon; earlier if need be."""
+        """From the middle of each sequence longer than the horizon, or earlier if need be."""
         rows = np.flatnonzero(data.lengths > horizon)
         lengths = data.lengths[rows]
         return cls(rows, np.minimum(lengths // 2, lengths - horizon), horizon, context)

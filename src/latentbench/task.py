@@ -122,7 +122,7 @@ class Task(abc.ABC):
     def make_for_tuning(self, seed: int) -> Dataset:
         """A data set with no test data in it: its `test` is the validation data.
 
-        With none, it is the last fifth of the training sequences, or of their steps if they are few.
+        With none, it is the last fifth of the training sequences or, if few, of their steps.
         """
         dataset = replace(self.make(seed), only=self.tune_by)
         train, count = dataset.train, len(dataset.train.data)
