@@ -1,5 +1,8 @@
 """A benchmark suite for latent dynamical models."""
 
+import importlib
+from typing import Any
+
 from latentbench.contract import (
     Emission,
     Forecast,
@@ -22,3 +25,18 @@ __all__ = [
     "register_model",
     "register_task",
 ]
+
+#: Names whose modules are slow to import, and the module of each.
+_LAZY = {
+    "Dataset": "task",
+    "Split": "task",
+    "Task": "task",
+    "UsageError": "errors",
+    "run": "runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'latentbench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"latentbench.{_LAZY[name]}"), name)
