@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from latentbench.models.algebra import dot, inner, invert, matmul, matvec, sandwich, symmetric
 
@@ -27,10 +27,22 @@ class Potentials(NamedTuple):
     precision: Float[Array, "T #n K K"]
     shift: Float[Array, "T #n K"]
 
+    def only(self, kept: Bool[Array, "T #n"]) -> "Potentials":
+        return Potentials(self.precision * kept[..., None, None], self.shift * kept[..., None])
+
 
 class Marginals(NamedTuple):
     mean: Float[Array, "T #n K"]
     cov: Float[Array, "T #n K K"]
+
+    def natural(self) -> Potentials:
+        precision, _ = invert(self.cov)
+        return Potentials(precision, matvec(precision, self.mean))
+
+    def expected_log(self, potentials: Potentials) -> Float[Array, "T #n"]:
+        precision, shift = potentials
+        at_mean = dot(self.mean, shift - matvec(precision, self.mean) / 2)
+        return at_mean - inner(precision, self.cov) / 2
 
 
 class Posterior(NamedTuple):
@@ -106,9 +118,7 @@ def posterior_kl(
     posterior: Posterior, smoothed: Marginals, potentials: Potentials
 ) -> Float[Array, " N"]:
     """KL(q ‖ prior) for the exact posterior q: the expected log potentials less log Z."""
-    mean, precision = smoothed.mean, potentials.precision
-    expected = dot(mean, potentials.shift - matvec(precision, mean) / 2)
-    return jnp.sum(expected - inner(precision, smoothed.cov) / 2, 0) - posterior.log_normaliser
+    return smoothed.expected_log(potentials).sum(0) - posterior.log_normaliser
 
 
 def stepwise_kl(

@@ -1,8 +1,9 @@
 """The training loop that every gradient-trained model shares."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,14 +11,29 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from latentbench.contract import Progress
 
-#: (parameters, state, data, key) -> (loss, state). The state is whatever one step hands to the next.
-#: It is compiled once for each shape of its arguments, so make it a module-level function or an
-#: Equinox module, not a fresh closure.
-Objective = Callable[[Any, Any, Any, PRNGKeyArray], tuple[Float[Array, ""], Any]]
+
+class Clock(NamedTuple):
+    """Where a step stands in a fit. Both numbers are traced, so no length compiles anew."""
+
+    index: Int[Array, ""]
+    steps: Int[Array, ""]
+
+    def along(self, schedule: Float[Array, " knots"]) -> Float[Array, ""]:
+        """A schedule's value, from its values at even spaces from the start to the end."""
+        return schedule[jnp.ceil((self.index + 1) / self.steps * (len(schedule) - 1)).astype(int)]
+
+
+State = TypeVar("State")
+# Each of these is compiled once for each shape of its arguments, so make it a module-level
+# function or an Equinox module, not a fresh closure.
+#: (state, data, clock, key) -> (the next state, loss)
+Step = Callable[[Any, Any, Clock, PRNGKeyArray], tuple[Any, Float[Array, ""]]]
+#: (parameters, data, clock, key) -> loss
+Objective = Callable[[Any, Any, Clock, PRNGKeyArray], Float[Array, ""]]
 
 _REPORTS = 25
 _KNOTS = np.linspace(0, 1, 401)
@@ -38,6 +54,11 @@ def warm_up(rate: float, share: float = 0.02) -> Float[np.ndarray, " knots"]:
     return rate * np.minimum(_KNOTS / share, 1)
 
 
+def plateau(rate: float) -> Float[np.ndarray, " knots"]:
+    """After a warm-up, a constant rate that falls to 2% over the last fifth of the steps."""
+    return warm_up(rate) * np.interp(_KNOTS, [0.8, 1], [1, 0.02])
+
+
 def cosine(rate: float, periods: int = 1, floor: float = 0.02) -> Float[np.ndarray, " knots"]:
     """After a warm-up, a cosine from `rate` down to `floor` times it, reached `periods` times."""
     wave = (1 + np.cos(np.pi * _KNOTS * (2 * periods - 1))) / 2
@@ -48,11 +69,103 @@ def steps_for(steps: int, budget: float) -> int:
     return max(1, math.ceil(steps * budget))
 
 
-class Trained(NamedTuple):
-    parameters: Any
-    state: Any
-    #: The mean training loss over the last stretch of steps.
-    loss: float
+def iterate(
+    step: Step,
+    state: State,
+    data: PyTree,
+    *,
+    steps: int,
+    key: PRNGKeyArray,
+    progress: Progress,
+    validate: Callable[[State], float] | None = None,
+) -> tuple[State, float]:
+    """Repeat `step`, and return the state with the mean loss of the last stretch of steps.
+
+    With `validate`, which gives a state's validation loss, the best state is returned.
+    """
+    state, data = jax.tree.map(lambda a: jax.device_put(a) if eqx.is_array(a) else a, (state, data))
+    best_loss, best = math.inf, state
+    edges = np.unique(np.linspace(0, steps, _REPORTS + 1).round().astype(int)).tolist()
+    for first, last in itertools.pairwise(edges):
+        state, total = _advance(step, state, data, np.array([first, last, steps], np.int32), key)
+        loss = float(total) / (last - first)
+        held_out = None if validate is None else validate(state)
+        if not math.isfinite(loss + (held_out or 0)):
+            raise FloatingPointError(f"training diverged: the loss is not finite by step {last}")
+        if held_out is None or held_out < best_loss:
+            best_loss, best = math.inf if held_out is None else held_out, state
+        progress(last, steps, train=loss, validation=held_out)
+    return best, loss
+
+
+@eqx.filter_jit
+def _advance(
+    step: Step, state: State, data: PyTree, span: Int[Array, " 3"], key: PRNGKeyArray
+) -> tuple[State, Float[Array, ""]]:
+    """Take steps `span[0]` to `span[1]`, of `span[2]` in all, in one compiled loop."""
+    arrays, fixed = eqx.partition(state, eqx.is_array)
+
+    def body(index: Array, carry: tuple) -> tuple:
+        clock = Clock(index, span[2])
+        state, loss = step(
+            eqx.combine(carry[0], fixed), data, clock, jax.random.fold_in(key, index)
+        )
+        return eqx.filter(state, eqx.is_array), carry[1] + loss
+
+    arrays, total = jax.lax.fori_loop(span[0], span[1], body, (arrays, jnp.zeros(())))
+    return eqx.combine(arrays, fixed), total
+
+
+class Adam(NamedTuple):
+    """Adam over the floating-point arrays of named groups of parameters, with a rule for each.
+
+    A group is updated as one vector: a few kernels, however many arrays it has.
+    """
+
+    parameters: dict[str, PyTree]
+    moments: optax.OptState
+    rules: dict[str, Rule]
+
+    @classmethod
+    def start(cls, parameters: Mapping[str, PyTree], rules: Mapping[str, Rule]) -> "Adam":
+        groups = dict(parameters)
+        shapes = eqx.filter_eval_shape(lambda groups: _ADAM.init(_flatten(groups)), groups)
+        moments = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
+        return cls(groups, moments, {k: Rule(*map(np.float32, rule)) for k, rule in rules.items()})
+
+    def descend(self, gradient: Mapping[str, PyTree], clock: Clock) -> "Adam":
+        directions, moments = _ADAM.update(_flatten(gradient), self.moments)
+        moved = {}
+        for name, group in self.parameters.items():
+            free, fixed = eqx.partition(group, eqx.is_inexact_array)
+            flat, unravel = ravel_pytree(free)
+            decayed, _ = ravel_pytree(jax.tree.map(lambda a: a * (a.ndim > 1), free))
+            rates, decay = self.rules[name]
+            change = clock.along(rates) * (directions[name] + decay * decayed)
+            moved[name] = eqx.combine(unravel(flat - change), fixed)
+        return Adam(moved, moments, self.rules)
+
+
+def _flatten(groups: Mapping[str, PyTree]) -> dict[str, Array]:
+    return {
+        k: ravel_pytree(eqx.filter(group, eqx.is_inexact_array))[0] for k, group in groups.items()
+    }
+
+
+class _Descent(eqx.Module):
+    objective: Objective
+    project: Callable[[Any], Any] | None
+
+    def __call__(
+        self, adam: Adam, data: PyTree, clock: Clock, key: PRNGKeyArray
+    ) -> tuple[Adam, Float[Array, ""]]:
+        loss, gradient = eqx.filter_value_and_grad(self.objective)(
+            adam.parameters, data, clock, key
+        )
+        adam = adam.descend(gradient, clock)
+        if self.project is not None:
+            adam = adam._replace(parameters=self.project(adam.parameters))
+        return adam, loss
 
 
 def train(
@@ -64,84 +177,21 @@ def train(
     steps: int,
     key: PRNGKeyArray,
     progress: Progress,
-    state: PyTree = None,
     validate: Callable[[Any], float] | None = None,
-) -> Trained:
-    """Minimise `objective` over the floating-point arrays in `parameters`, a rule for each group.
+    project: Callable[[Any], Any] | None = None,
+) -> dict[str, PyTree]:
+    """Minimise `objective` by Adam, and return the parameters.
 
-    With `validate`, which gives the validation loss of some parameters, the best ones are returned.
+    With `validate`, which gives the validation loss of some parameters, the best are returned.
+    `project` puts the parameters back within their limits after each step.
     """
-    parameters, state, data = jax.tree.map(
-        lambda a: jax.device_put(a) if eqx.is_array(a) else a, (dict(parameters), state, data)
+    best, _ = iterate(
+        _Descent(objective, project),
+        Adam.start(parameters, rules),
+        data,
+        steps=steps,
+        key=key,
+        progress=progress,
+        validate=None if validate is None else lambda adam: validate(adam.parameters),
     )
-    rules = {name: Rule(*map(np.float32, rule)) for name, rule in rules.items()}
-    moments = _start(parameters)
-    best_loss, best = math.inf, (parameters, state)
-    edges = np.unique(np.linspace(0, steps, _REPORTS + 1).round().astype(np.int32))
-    for span in np.stack([edges[:-1], edges[1:], np.full(len(edges) - 1, edges[-1])], axis=1):
-        parameters, state, moments, total = _advance(
-            objective, parameters, state, moments, data, rules, span, key
-        )
-        loss = float(total) / int(span[1] - span[0])
-        if not math.isfinite(loss):
-            raise FloatingPointError(f"training diverged: the loss is {loss} by step {span[1]}")
-        held_out = None if validate is None else float(validate(parameters))
-        if held_out is not None and not math.isfinite(held_out):
-            raise FloatingPointError(f"the validation loss is {held_out} at step {span[1]}")
-        if held_out is None or held_out < best_loss:
-            best_loss, best = math.inf if held_out is None else held_out, (parameters, state)
-        progress(int(span[1]), steps, train=loss, validation=held_out)
-    return Trained(*best, loss)
-
-
-def _flatten(parameters: dict[str, PyTree]) -> dict[str, Array]:
-    """One vector for each group: Adam is then a few kernels, however many arrays there are."""
-    return {
-        name: ravel_pytree(eqx.filter(group, eqx.is_inexact_array))[0]
-        for name, group in parameters.items()
-    }
-
-
-@eqx.filter_jit
-def _start(parameters: dict[str, PyTree]) -> optax.OptState:
-    return _ADAM.init(_flatten(parameters))
-
-
-@eqx.filter_jit
-def _advance(
-    objective: Objective,
-    parameters: dict[str, PyTree],
-    state: PyTree,
-    moments: optax.OptState,
-    data: PyTree,
-    rules: dict[str, Rule],
-    span: Array,
-    key: PRNGKeyArray,
-) -> tuple[dict[str, PyTree], PyTree, optax.OptState, Float[Array, ""]]:
-    """Take steps `span[0]` to `span[1]`, of `span[2]` in all, in one compiled loop."""
-    free, fixed = eqx.partition(parameters, eqx.is_inexact_array)
-    unravel = {name: ravel_pytree(group)[1] for name, group in free.items()}
-    decayed = _flatten(jax.tree.map(lambda a: jnp.full_like(a, a.ndim > 1), free))
-
-    def unflatten(flat: dict[str, Array]) -> dict[str, PyTree]:
-        return eqx.combine({name: unravel[name](vector) for name, vector in flat.items()}, fixed)
-
-    def step(index: Array, carry: tuple) -> tuple:
-        flat, state, moments, total = carry
-        (loss, state), gradient = jax.value_and_grad(
-            lambda flat: objective(unflatten(flat), state, data, jax.random.fold_in(key, index)),
-            has_aux=True,
-        )(flat)
-        direction, moments = _ADAM.update(gradient, moments)
-        knot = ((index + 1) / span[2] * (len(_KNOTS) - 1)).round().astype(int)
-        flat = {
-            name: vector
-            - rules[name].rates[jnp.maximum(knot, 1)]
-            * (direction[name] + rules[name].decay * decayed[name] * vector)
-            for name, vector in flat.items()
-        }
-        return flat, state, moments, total + loss
-
-    start = _flatten(free), state, moments, jnp.zeros(())
-    flat, state, moments, total = jax.lax.fori_loop(span[0], span[1], step, start)
-    return unflatten(flat), state, moments, total
+    return best.parameters

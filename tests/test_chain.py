@@ -135,6 +135,7 @@ def dynamax_smoother(model, y, u):
     from dynamax.linear_gaussian_ssm.inference import lgssm_smoother, make_lgssm_params
 
     # A gap is an observation of zero with no loading and unit noise, whose density is known.
+    # Input t drives dynamax's step into t, and ours out of it.
     seen, d = ~np.isnan(y), model.dynamics
     with jax.numpy_rank_promotion("allow"):
         parameters = make_lgssm_params(
@@ -149,7 +150,7 @@ def dynamax_smoother(model, y, u):
             emissions_input_weights=np.zeros((y.shape[1], u.shape[1])),
         )
         errors = jax.numpy.asarray(np.nan_to_num(y - model.bias))
-        result = lgssm_smoother(parameters, errors, jax.numpy.asarray(u))
+        result = lgssm_smoother(parameters, errors, jax.numpy.roll(u, 1, axis=0))
     log_likelihood = result.marginal_loglik + (~seen).sum() * np.log(2 * np.pi) / 2
     return np.array(result.smoothed_means), np.array(result.smoothed_covariances), log_likelihood
 

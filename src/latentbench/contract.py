@@ -35,7 +35,9 @@ class Sequences:
     ) -> None:
         values = np.asarray(observations, dtype=float)
         if values.ndim < 3:
-            raise ValueError(f"observations must be [sequences, steps, outputs], not {values.shape}")
+            raise ValueError(
+                f"observations must be [sequences, steps, outputs], not {values.shape}"
+            )
         count, steps = values.shape[:2]
         ends = np.full(count, steps) if lengths is None else np.asarray(lengths, dtype=int)
         if ends.shape != (count,) or (ends < 1).any() or (ends > steps).any():
@@ -146,10 +148,10 @@ class Progress(Protocol):
     ) -> None: ...
 
 
-def _silent(
+def silent(
     step: int, steps: int, *, train: float | None = None, validation: float | None = None
 ) -> None:
-    return None
+    """The progress callback that does nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +166,7 @@ class Problem:
     validation: Sequences | None
     latent_dim: int
     budget: float = 1.0
-    progress: Progress = _silent
+    progress: Progress = silent
     emission: Emission | None = None
     system: LinearSystem | NonlinearSystem | None = None
 
@@ -191,7 +193,12 @@ class Smooths(Protocol):
 @runtime_checkable
 class Forecasts(Protocol):
     def forecast(
-        self, past: Sequences, inputs: Float[np.ndarray, "N H U"], *, samples: int, key: PRNGKeyArray
+        self,
+        past: Sequences,
+        inputs: Float[np.ndarray, "N H U"],
+        *,
+        samples: int,
+        key: PRNGKeyArray,
     ) -> Forecast:
         """Forecast from each sequence's own end. The first input equals the past's last."""
 

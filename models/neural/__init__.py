@@ -1,0 +1,1 @@
+"""What RP-LDS, the SVAE and the deep Kalman filters share."""

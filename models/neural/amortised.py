@@ -1,0 +1,201 @@
+"""The settings, the search grid and the training that the five amortised models share."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from latentbench.contract import Problem, numpy_rng
+from latentbench.models import training
+from latentbench.models.chain import Chain
+from latentbench.models.neural.batches import Batches
+from latentbench.models.neural.frames import Frames, Preprocessing
+from latentbench.models.neural.images import ConvDecoder, ConvEncoder
+from latentbench.models.neural.layers import MLP, Triangle
+from latentbench.models.neural.parts import (
+    Covariance,
+    Decoder,
+    Encoder,
+    FactorEncoder,
+    FittedAmortised,
+)
+from latentbench.models.neural.prior import Prior
+from latentbench.models.training import Clock
+
+#: (networks, prior, the batch, the batch as the encoder sees it, key) -> the bound, summed.
+Bound = Callable[[Any, Chain, Frames, Frames, PRNGKeyArray], Float[Array, ""]]
+
+_UNMASKED_SHARE = 0.05
+_VALIDATION_BATCHES = 4
+
+
+class Loss(eqx.Module):
+    """Minus a bound, for each step of each sequence of a minibatch."""
+
+    bound: Bound
+
+    def __call__(
+        self, parameters: dict[str, Any], data: Batches, clock: Clock, key: PRNGKeyArray
+    ) -> Float[Array, ""]:
+        clean, seen = data.draw(clock.index, masking=clock.index >= _UNMASKED_SHARE * clock.steps)
+        prior = parameters["prior"].dynamics().over(clean.inputs)
+        bound = self.bound(parameters["networks"], prior, clean, seen, key)
+        return -bound / np.prod(clean.values.shape[:2])
+
+
+@eqx.filter_jit
+def _mean_loss(loss: Loss, parameters: Any, data: Batches, key: PRNGKeyArray) -> Float[Array, ""]:
+    """Over the first few batches, with masking on from the first."""
+
+    def one(index: Array) -> Array:
+        return loss(parameters, data, Clock(index, 0 * index), jax.random.fold_in(key, index))
+
+    return jax.lax.map(one, jnp.arange(_VALIDATION_BATCHES)).mean()
+
+
+def _stabilise(parameters: dict[str, Any]) -> dict[str, Any]:
+    return {**parameters, "prior": parameters["prior"].stabilised()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Amortised(abc.ABC):
+    steps: int = 3000
+    batch: int = 10
+    #: Longer sequences are trained on windows of this many steps.
+    window: int = 200
+    base_rate: float = 1e-2
+    prior_rate: float = 1e-2
+    prior: Literal["general", "stationary"] = "general"
+    #: The prior's A starts as this multiple of the identity.
+    persistence: float = 0.9
+    #: The networks that read and draw single frames; `width` and `depth` size the "mlp".
+    network: Literal["affine", "mlp", "conv"] = "mlp"
+    width: int = 64
+    depth: int = 2
+    whiten: bool = False
+    #: The standard deviation of the noise that is added to the encoder's input in training.
+    input_noise: float = 0.0
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "batch", "window", "base_rate", "prior_rate", "width", "depth"):
+            if not getattr(self, name) > 0:
+                raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
+        for name in ("input_noise", "weight_decay"):
+            if not getattr(self, name) >= 0:
+                raise ValueError(f"{name} must be 0 or more, not {getattr(self, name)}")
+        if not 0 <= self.persistence < 1:
+            raise ValueError(f"persistence must be from 0 to below 1, not {self.persistence}")
+
+    @abc.abstractmethod
+    def fit(self, problem: Problem, *, key: PRNGKeyArray) -> FittedAmortised: ...
+
+    def frame_network(
+        self, problem: Problem, outputs: int, rng: np.random.Generator, gain: float
+    ) -> MLP | ConvEncoder:
+        shape = problem.train.frame_shape
+        if self.network == "conv":
+            return ConvEncoder(shape, outputs, rng, gain)
+        return MLP([int(np.prod(shape)), *self._hidden, outputs], rng, gain)
+
+    def factor_encoder(
+        self, problem: Problem, covariance: Covariance, rng: np.random.Generator
+    ) -> FactorEncoder:
+        triangle = Triangle(problem.latent_dim, diagonal=covariance == "diagonal")
+        shared = covariance == "shared"
+        outputs = problem.latent_dim + (0 if shared else triangle.count)
+        free = jax.device_put(np.zeros(triangle.count, np.float32)) if shared else None
+        return FactorEncoder(self.frame_network(problem, outputs, rng, 0.3), triangle, free)
+
+    def decoder(self, problem: Problem, rng: np.random.Generator) -> Decoder:
+        shape = problem.train.frame_shape
+        log_scale = jax.device_put(np.zeros(shape[0] if len(shape) == 1 else 1, np.float32))
+        if self.network == "conv":
+            return Decoder(ConvDecoder(problem.latent_dim, shape, rng, 0.3), log_scale)
+        sizes = [problem.latent_dim, *self._hidden, int(np.prod(shape))]
+        return Decoder(MLP(sizes, rng, 0.3), log_scale)
+
+    @property
+    def _hidden(self) -> list[int]:
+        return [] if self.network == "affine" else [self.width] * self.depth
+
+    def maximise(
+        self, bound: Bound, networks: Any, problem: Problem, *, mask: int = 0, key: PRNGKeyArray
+    ) -> tuple[Preprocessing, Prior, Any]:
+        """Train the networks and a prior, keeping those with the best validation bound."""
+        rng = numpy_rng(key)
+        preprocessing = Preprocessing.fit(problem.train, self.whiten)
+        sizes = {"batch": self.batch, "window": self.window, "mask": mask}
+        frames = preprocessing.apply(problem.train.trimmed())
+        data = Batches.plan(frames, rng, input_noise=self.input_noise, **sizes)
+
+        validate = None
+        if problem.validation is not None:
+            held_out = Batches.plan(preprocessing.apply(problem.validation.trimmed()), rng, **sizes)
+
+            def validate(parameters: Any) -> float:
+                return float(_mean_loss(Loss(bound), parameters, held_out, key))
+
+        prior = Prior.start(
+            problem.latent_dim,
+            frames.inputs.shape[-1],
+            self.persistence,
+            self.prior == "stationary",
+        )
+        best = training.train(
+            Loss(bound),
+            {"prior": prior, "networks": networks},
+            data,
+            rules={
+                "prior": training.Rule(training.cosine(self.prior_rate, periods=2)),
+                "networks": training.Rule(training.plateau(self.base_rate), self.weight_decay),
+            },
+            steps=training.steps_for(self.steps, problem.budget),
+            key=key,
+            progress=problem.progress,
+            validate=validate,
+            project=_stabilise,
+        )
+        return preprocessing, best["prior"], best["networks"]
+
+
+def elbo(
+    networks: tuple[Encoder, Decoder], prior: Chain, clean: Frames, seen: Frames, key: PRNGKeyArray
+) -> Float[Array, ""]:
+    """E_q log p(y | z) − KL(q ‖ prior), by one sample. Masked frames are reconstructed too."""
+    encoder, decoder = networks
+    shape = (*clean.values.shape[:2], prior.offset.shape[-1])
+    latents, kl = encoder.sample_with_kl(prior, seen, jax.random.normal(key, shape, jnp.float32))
+    return decoder.log_likelihood(latents, clean) - kl.sum()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Autoencoder(Amortised):
+    """An encoder and a decoder, trained together on the evidence lower bound."""
+
+    #: The number of successive frames of each sequence that training hides from the encoder.
+    mask: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.mask < self.window:
+            raise ValueError(f"mask must be from 0 to below the window, not {self.mask}")
+
+    @abc.abstractmethod
+    def encoder(self, problem: Problem, rng: np.random.Generator) -> Encoder: ...
+
+    @jax.enable_x64(True)
+    def fit(self, problem: Problem, *, key: PRNGKeyArray) -> FittedAmortised:
+        start_key, train_key = jax.random.split(key)
+        rng = numpy_rng(start_key)
+        networks = self.encoder(problem, rng), self.decoder(problem, rng)
+        preprocessing, prior, networks = self.maximise(
+            elbo, networks, problem, mask=self.mask, key=train_key
+        )
+        return FittedAmortised(preprocessing, prior, *networks)

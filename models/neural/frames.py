@@ -1,0 +1,76 @@
+"""From a user's sequences to the arrays that the networks see, and back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from latentbench.contract import Forecast, Sequences
+from latentbench.models.linear_gaussian import time_first
+from latentbench.models.scaling import Scaling
+
+# Added to the eigenvalues of unit-variance data, so that whitening does not blow up its noise.
+_RIDGE = 0.1
+
+
+class Frames(NamedTuple):
+    """Sequences, time first. An axis of a mask has length 1 where the mask is the same along it."""
+
+    values: Float[Array | np.ndarray, "T N P"]
+    observed: Bool[Array | np.ndarray, "T #N #P"]
+    #: The frames that the encoder may use.
+    shown: Bool[Array | np.ndarray, "T #N"]
+    #: The steps that are not padding.
+    within: Bool[Array | np.ndarray, "T #N"]
+    inputs: Float[Array | np.ndarray, "T N U"]
+
+
+def _fill_gaps(values: Float[np.ndarray, "N T P"]) -> Float[np.ndarray, "N T P"]:
+    """Zero the missing frames, and interpolate over time the values that other frames lack."""
+    missing = np.isnan(values)
+    partial = missing & ~missing.all(-1, keepdims=True)
+    filled = np.where(missing, 0, values).astype(np.float32)
+    for n, p in np.argwhere(partial.any(1) & ~missing.all(1)):
+        gaps, known = np.flatnonzero(partial[n, :, p]), np.flatnonzero(~missing[n, :, p])
+        filled[n, gaps, p] = np.interp(gaps, known, values[n, known, p])
+    return filled
+
+
+@dataclass(frozen=True, eq=False)
+class Preprocessing:
+    """Standardising and, if asked for, ZCA whitening."""
+
+    scaling: Scaling
+    whiten: Float[np.ndarray, "P P"] | None = None
+    colour: Float[np.ndarray, "P P"] | None = None
+
+    @classmethod
+    def fit(cls, train: Sequences, whiten: bool) -> Preprocessing:
+        plain = cls(Scaling.fit(train))
+        if not whiten:
+            return plain
+        frames = plain.apply(train)
+        rows = frames.values[frames.shown]
+        variances, axes = np.linalg.eigh((rows.T @ rows).astype(float) / len(rows))
+        maps = (axes * (variances + _RIDGE) ** power @ axes.T for power in (-0.5, 0.5))
+        return cls(plain.scaling, *(matrix.astype(np.float32) for matrix in maps))
+
+    def apply(self, data: Sequences) -> Frames:
+        scaled = self.scaling.apply(data)
+        observed = ~np.isnan(scaled.observations)
+        values, shown = _fill_gaps(scaled.observations), observed.any(-1)
+        if self.whiten is not None:
+            values = values @ self.whiten
+        if self.whiten is not None or (observed == shown[..., None]).all():
+            observed = shown[..., None]
+        return Frames(*map(time_first, (values, observed, shown, data.within, scaled.inputs)))
+
+    def forecast(
+        self, mean: Float[np.ndarray, "S N H P"], variance: Float[np.ndarray, " P"]
+    ) -> Forecast:
+        if self.colour is not None:
+            mean, variance = np.tensordot(mean, self.colour, 1), variance @ self.colour**2
+        return self.scaling.forecast(mean, variance[None, None, None])

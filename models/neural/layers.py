@@ -1,0 +1,116 @@
+"""Float32 layers that act on the last axis of a whole batch. NumPy draws their first weights."""
+
+import itertools
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+
+class Dense(eqx.Module):
+    weight: Float[Array, "inputs outputs"]
+    bias: Float[Array, " outputs"]
+
+    def __init__(self, inputs: int, outputs: int, rng: np.random.Generator, gain: float = 1.0):
+        weight = rng.normal(0, gain / np.sqrt(inputs), (inputs, outputs))
+        self.weight = jax.device_put(weight.astype(np.float32))
+        self.bias = jax.device_put(np.zeros(outputs, np.float32))
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        rows = x.reshape(-1, x.shape[-1]) @ self.weight + self.bias[None]
+        return rows.reshape(*x.shape[:-1], -1)
+
+
+class MLP(eqx.Module):
+    """Dense layers of the given sizes with ReLUs between them. `gain` scales the last one."""
+
+    layers: tuple[Dense, ...]
+
+    def __init__(self, sizes: Sequence[int], rng: np.random.Generator, gain: float = 1.0):
+        *hidden, last = itertools.pairwise(sizes)
+        self.layers = (*(Dense(*pair, rng, 2**0.5) for pair in hidden), Dense(*last, rng, gain))
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        for layer in self.layers[:-1]:
+            x = jax.nn.relu(layer(x))
+        return self.layers[-1](x)
+
+
+class Triangle(eqx.Module):
+    """Reads K (K + 1) / 2 free numbers, or K for a diagonal matrix, as a Cholesky factor."""
+
+    size: int
+    diagonal: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.size if self.diagonal else self.size * (self.size + 1) // 2
+
+    def __call__(
+        self, free: Float[Array, "... count"]
+    ) -> tuple[Float[Array, "... K K"], Float[Array, "..."]]:
+        """The float64 factor L, and log det L L'. Zeros give the identity."""
+        # The soft limit keeps each scale between e⁻⁸ and e⁸, where the smoother is accurate.
+        log_scale = 8 * jnp.tanh(free[..., : self.size] / 8)
+        unit = jnp.expand_dims(jnp.eye(self.size, dtype=free.dtype), range(free.ndim - 1))
+        if not self.diagonal:
+            # A product with a 0/1 matrix places the entries: a scatter's gradient is far slower.
+            places = np.eye(self.size**2, dtype=free.dtype)[np.tri(self.size, k=-1).ravel() > 0]
+            unit = unit + (free[..., self.size :] @ places).reshape(*log_scale.shape, self.size)
+        factor = unit * jnp.exp(log_scale)[..., None, :]
+        return factor.astype(float), 2 * log_scale.astype(float).sum(-1)
+
+
+class BidirectionalGRU(eqx.Module):
+    """A forward and a backward GRU, run side by side in one loop."""
+
+    project: Dense
+    recurrent: Float[Array, "2 width 3*width"]
+
+    def __init__(self, inputs: int, width: int, rng: np.random.Generator):
+        self.project = Dense(inputs, 6 * width, rng)
+        self.recurrent = Dense(width, 6 * width, rng).weight.reshape(2, width, 3 * width)
+
+    def __call__(
+        self, x: Float[Array, "T N inputs"], within: Bool[Array, "T #N"]
+    ) -> Float[Array, "T N 2*width"]:
+        def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            drive, live = now
+            reset, keep, fresh = jnp.split(drive, 3, axis=-1)
+            reset_echo, keep_echo, fresh_echo = jnp.split(state @ self.recurrent, 3, axis=-1)
+            fresh = jnp.tanh(fresh + jax.nn.sigmoid(reset + reset_echo) * fresh_echo)
+            state = live * (fresh + jax.nn.sigmoid(keep + keep_echo) * (state - fresh))
+            return state, state
+
+        def both_ways(forward: Array, backward: Array) -> Array:
+            return jnp.stack([forward, backward[::-1]], axis=1)
+
+        drive = both_ways(*jnp.split(self.project(x), 2, axis=-1))
+        start = jnp.zeros((2, x.shape[1], self.recurrent.shape[1]), x.dtype)
+        _, states = jax.lax.scan(step, start, (drive, both_ways(within, within)[..., None]))
+        return jnp.concatenate([states[:, 0], states[::-1, 1]], axis=-1)
+
+
+class TemporalConvolutions(eqx.Module):
+    """Three centred convolutions over time, of 32 channels, and a linear read-out."""
+
+    layers: tuple[Dense, ...]
+    read_out: Dense
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, rng: np.random.Generator):
+        self.layers = tuple(Dense(kernel * size, 32, rng, 2**0.5) for size in (inputs, 32, 32))
+        self.read_out = Dense(32, outputs, rng)
+
+    def __call__(
+        self, x: Float[Array, "T N inputs"], within: Bool[Array, "T #N"]
+    ) -> Float[Array, "T N outputs"]:
+        for layer in self.layers:
+            weight = layer.weight.reshape(-1, x.shape[-1], layer.weight.shape[-1])
+            x = jax.lax.conv_general_dilated(
+                x * within[..., None], weight, (1,), "SAME", dimension_numbers=("WNC", "WIO", "WNC")
+            )
+            x = jax.nn.relu(x + layer.bias[None, None])
+        return self.read_out(x)

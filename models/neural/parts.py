@@ -1,0 +1,148 @@
+"""The parts of an amortised model, and the fitted model that they make."""
+
+import abc
+from dataclasses import dataclass
+from typing import Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from latentbench.contract import Forecast, Latents, Sequences
+from latentbench.models import chain
+from latentbench.models.algebra import cholesky, matmul, matvec
+from latentbench.models.chain import Chain, Marginals, Potentials
+from latentbench.models.linear_gaussian import as_latents, time_first
+from latentbench.models.neural.frames import Frames, Preprocessing
+from latentbench.models.neural.images import ConvDecoder, ConvEncoder
+from latentbench.models.neural.layers import MLP, Triangle
+from latentbench.models.neural.prior import Prior
+
+Covariance = Literal["shared", "diagonal", "full"]
+
+
+class Encoder(eqx.Module):
+    """Gives the variational posterior over the latents."""
+
+    @abc.abstractmethod
+    def marginals(self, prior: Chain, frames: Frames) -> Marginals: ...
+
+    @abc.abstractmethod
+    def sample_with_kl(
+        self, prior: Chain, frames: Frames, noise: Float[Array, "T N K"]
+    ) -> tuple[Float[Array, "T N K"], Float[Array, " N"]]:
+        """Latents with the posterior's marginals, made from `noise`, and KL(q ‖ prior)."""
+
+
+class FactorEncoder(Encoder):
+    """One Gaussian factor on z for each frame; the posterior is then the exact smoother.
+
+    A factor's covariance is `shared` by all frames, or is a `diagonal` or `full` function of its own.
+    """
+
+    network: MLP | ConvEncoder
+    triangle: Triangle
+    shared: Float[Array, " count"] | None
+
+    def factors(self, values: Float[Array, "T N P"]) -> Potentials:
+        mean, free = jnp.split(self.network(values), [self.triangle.size], axis=-1)
+        root, _ = self.triangle(free if self.shared is None else self.shared[None, None])
+        precision = root**2 if self.triangle.diagonal else matmul(root, root.mT)
+        shift = matvec(precision, mean.astype(float))
+        return Potentials(jnp.broadcast_to(precision, (len(mean), *precision.shape[1:])), shift)
+
+    def marginals(self, prior: Chain, frames: Frames) -> Marginals:
+        potentials = self.factors(frames.values).only(frames.shown)
+        return chain.marginals(chain.condition(prior, potentials).chain)
+
+    def sample_with_kl(
+        self, prior: Chain, frames: Frames, noise: Float[Array, "T N K"]
+    ) -> tuple[Float[Array, "T N K"], Float[Array, " N"]]:
+        potentials = self.factors(frames.values).only(frames.shown)
+        posterior = chain.condition(prior, potentials)
+        smoothed = chain.marginals(posterior.chain)
+        sample = smoothed.mean + matvec(cholesky(smoothed.cov), noise)
+        return sample, chain.posterior_kl(posterior, smoothed, potentials)
+
+
+class Decoder(eqx.Module):
+    """y ~ N(network(z), diag(variance)). The pixels of an image share one variance."""
+
+    network: MLP | ConvDecoder
+    log_scale: Float[Array, " #P"]
+
+    @property
+    def variance(self) -> Float[Array, " #P"]:
+        # The floor keeps a constant channel's likelihood finite.
+        return jnp.exp(2 * self.log_scale) + 1e-6
+
+    def __call__(self, latents: Float[Array, "... K"]) -> Float[Array, "... P"]:
+        return self.network(latents.astype(jnp.float32))
+
+    def log_likelihood(self, latents: Float[Array, "T N K"], frames: Frames) -> Float[Array, ""]:
+        observed = frames.observed.reshape(-1, frames.observed.shape[-1])
+        error = (self(latents) - frames.values).reshape(len(observed), -1)
+        squares, count = jnp.sum(observed * error**2, 0), observed.sum(0, dtype=jnp.float32)
+        return -jnp.sum(squares / self.variance + count * jnp.log(2 * np.pi * self.variance)) / 2
+
+
+def smoothed(prior: Prior, encoder: Encoder, frames: Frames) -> Marginals:
+    # Encoders do not read `observed`, so its shape need not cost a compilation.
+    return _smoothed(prior, encoder, frames._replace(observed=frames.shown[..., None]))
+
+
+@eqx.filter_jit
+def _smoothed(prior: Prior, encoder: Encoder, frames: Frames) -> Marginals:
+    return encoder.marginals(prior.dynamics().over(frames.inputs), frames)
+
+
+@eqx.filter_jit
+def _simulate(
+    prior: Prior,
+    decoder: Decoder,
+    past: Marginals,
+    lengths: Int[Array, " N"],
+    inputs: Float[Array, "H N U"],
+    samples: int,
+    key: PRNGKeyArray,
+) -> tuple[Float[Array, "S N H P"], Float[Array, " P"]]:
+    ahead = prior.dynamics().ahead(past, lengths, inputs)
+    root = cholesky(ahead.cov)
+
+    def trajectory(noise: Float[Array, "H+1 N K"]) -> Float[Array, "N H K"]:
+        return chain.propagate(ahead.matrix, ahead.offset + matvec(root, noise))[1:].swapaxes(0, 1)
+
+    mean = decoder(jax.vmap(trajectory)(jax.random.normal(key, (samples, *ahead.offset.shape))))
+    return mean, jnp.broadcast_to(decoder.variance, mean.shape[-1:])
+
+
+@dataclass(frozen=True, eq=False)
+class FittedAmortised:
+    preprocessing: Preprocessing
+    prior: Prior
+    encoder: Encoder
+    decoder: Decoder
+
+    @jax.enable_x64(True)
+    def smooth(self, data: Sequences, *, key: PRNGKeyArray) -> Latents:
+        return as_latents(self._smoothed(data))
+
+    @jax.enable_x64(True)
+    def forecast(
+        self,
+        past: Sequences,
+        inputs: Float[np.ndarray, "N H U"],
+        *,
+        samples: int,
+        key: PRNGKeyArray,
+    ) -> Forecast:
+        future = time_first(self.preprocessing.scaling.inputs(inputs))
+        moments = _simulate(
+            self.prior, self.decoder, self._smoothed(past), past.lengths, future, samples, key
+        )
+        return self.preprocessing.forecast(*map(np.asarray, moments))
+
+    def _smoothed(self, data: Sequences) -> Marginals:
+        return smoothed(self.prior, self.encoder, self.preprocessing.apply(data))
