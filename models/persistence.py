@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from latentbench.models.channels import Channels
 
 from latentbench.contract import Forecast, Problem, Sequences
+from latentbench.models.scaling import Scaling
 from latentbench.registry import register_model
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 #: A lag with fewer pairs of observations than this takes the variance of the lag before it.
 ENOUGH_PAIRS = 10
-#: In units of a channel's variance.
+#: In scaled units, in which a channel has unit variance.
 LEAST_VARIANCE = 1e-9
 
 
@@ -26,21 +26,21 @@ class Persistence:
     """Forecasts the last observed value, with the error that this makes on the training data."""
 
     def fit(self, problem: Problem, *, key: PRNGKeyArray) -> FittedPersistence:
-        channels = Channels.of(problem.train)
-        squares, pairs = _changes_by_lag(problem.train.trimmed(), channels)
+        scaling = Scaling.fit(problem.train)
+        squares, pairs = _changes_by_lag(scaling.apply(problem.train.trimmed()))
         # Lag 0 is never forecast. Its row serves where no lag so far has enough pairs, and holds
         # the squared difference of two independent values.
         variance = squares / np.maximum(pairs, 1)
-        variance[0] = 2 * channels.variance
+        variance[0] = 2.0
         lags = np.arange(len(variance))[:, None]
         nearest = np.maximum.accumulate(np.where(pairs >= ENOUGH_PAIRS, lags, 0))
         variance = np.take_along_axis(variance, nearest, axis=0)
-        return FittedPersistence(channels, np.maximum(variance, LEAST_VARIANCE * channels.variance))
+        return FittedPersistence(scaling, np.maximum(variance, LEAST_VARIANCE))
 
 
 @dataclass(frozen=True, eq=False)
 class FittedPersistence:
-    channels: Channels
+    scaling: Scaling
     variance_by_lag: Float[np.ndarray, "T P"]
 
     def forecast(
@@ -52,31 +52,27 @@ class FittedPersistence:
         key: PRNGKeyArray,
     ) -> Forecast:
         """A channel that the past never shows gets its training mean and variance."""
-        count, horizon = inputs.shape[:2]
-        seen = ~np.isnan(past.flat)
+        horizon, values = inputs.shape[1], self.scaling.apply(past).flat
+        seen = ~np.isnan(values)
         ever = seen.any(axis=1, keepdims=True)
         last = past.steps - 1 - seen[:, ::-1].argmax(axis=1, keepdims=True)
         lags = past.lengths[:, None, None] + np.arange(horizon)[None, :, None] - last
         lags = np.clip(lags, 0, len(self.variance_by_lag) - 1)
         by_lag = self.variance_by_lag[lags, np.arange(seen.shape[2])]
-        mean = np.where(ever, np.take_along_axis(past.flat, last, axis=1), self.channels.mean)
-        variance = np.where(ever, by_lag, self.channels.variance)
-        shape = (1, count, horizon, *past.frame_shape)
-        return Forecast(mean.repeat(horizon, axis=1).reshape(shape), variance.reshape(shape))
+        mean = np.nan_to_num(np.take_along_axis(values, last, axis=1)).repeat(horizon, axis=1)
+        return self.scaling.forecast(mean[None], np.where(ever, by_lag, 1.0))
 
 
-def _changes_by_lag(
-    data: Sequences, channels: Channels
-) -> tuple[Float[np.ndarray, "T P"], Float[np.ndarray, "T P"]]:
+def _changes_by_lag(data: Sequences) -> tuple[Float[np.ndarray, "T P"], Float[np.ndarray, "T P"]]:
     """The sum of (y[t + lag] - y[t])² over observed pairs, and the number of pairs.
 
     Expanding the square leaves three correlations, which the FFT gives for every lag at once.
     """
     size = 2 * data.steps
-    squares = pairs = np.zeros((data.steps + 1, len(channels.mean)))
+    squares = pairs = np.zeros((data.steps + 1, data.flat.shape[2]))
     for sequence in data.flat:
-        values, seen = channels.centred(sequence)
-        y, y2, m = (np.fft.rfft(x, size, axis=0) for x in (values, values**2, seen))
+        values, seen = np.nan_to_num(sequence), ~np.isnan(sequence)
+        y, y2, m = (np.fft.rfft(x, size, axis=0) for x in (values, values**2, seen.astype(float)))
         squares = squares + 2 * (y2 * m.conj()).real - 2 * np.abs(y) ** 2
         pairs = pairs + np.abs(m) ** 2
     squares, pairs = (np.fft.irfft(x, size, axis=0)[: data.steps] for x in (squares, pairs))

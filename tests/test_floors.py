@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from latentbench.models.pca import PCA
-from latentbench.models.persistence import ENOUGH_PAIRS, Persistence
 from sklearn import decomposition
 
 from latentbench import Problem, Sequences
+from latentbench.models.pca import PCA
+from latentbench.models.persistence import ENOUGH_PAIRS, Persistence
 
 KEY = jax.random.key(0)
 
@@ -32,7 +32,7 @@ def test_pca_has_the_covariance_that_scikit_learn_fits():
     values = rng.normal(size=(4000, 6)) @ rng.normal(size=(6, 6))
     values /= values.std(axis=0)
     fitted = fit(PCA(), Sequences(values[None]))
-    ours = fitted.loadings @ fitted.loadings.T + np.diag(fitted.noise)
+    ours = fitted.loadings @ fitted.loadings.T + fitted.noise * np.eye(6)
     theirs = decomposition.PCA(2).fit(values).get_covariance() * 3999 / 4000
     np.testing.assert_allclose(ours, theirs, atol=1e-10)
 
@@ -41,11 +41,11 @@ def test_pca_conditions_on_the_observed_channels_alone():
     data = ragged(1, (3, 30, 5), missing=0.4)
     fitted = fit(PCA(), data)
     latents = fitted.smooth(data, key=KEY)
-    for step, values in enumerate(data.flat[0]):
+    for step, values in enumerate(fitted.scaling.apply(data).flat[0]):
         seen = ~np.isnan(values)
         loadings = fitted.loadings[seen]
-        gain = loadings.T @ np.linalg.inv(loadings @ loadings.T + np.diag(fitted.noise[seen]))
-        mean = gain @ (values - fitted.channels.mean)[seen]
+        gain = loadings.T @ np.linalg.inv(loadings @ loadings.T + fitted.noise * np.eye(seen.sum()))
+        mean = gain @ values[seen]
         np.testing.assert_allclose(latents.mean[0, step], mean, atol=1e-9)
         np.testing.assert_allclose(latents.cov[0, step], np.eye(2) - gain @ loadings, atol=1e-9)
 
@@ -61,7 +61,7 @@ def test_pca_with_more_latents_than_outputs_keeps_the_data():
 @given(st.integers(0, 1000))
 def test_persistence_variance_is_the_mean_squared_change(seed):
     data = ragged(seed)
-    table = fit(Persistence(), data).variance_by_lag
+    table = fit(Persistence(), data).variance_by_lag * np.nanvar(data.flat, axis=(0, 1))
     for lag in range(1, len(table)):
         changes = (data.flat[:, lag:] - data.flat[:, :-lag]).reshape(-1, 3)
         for channel, change in enumerate(changes.T):
@@ -72,14 +72,16 @@ def test_persistence_variance_is_the_mean_squared_change(seed):
 
 
 def test_persistence_counts_the_lag_from_each_channels_last_value():
-    fitted = fit(Persistence(), ragged(3))
+    train = ragged(3)
+    fitted = fit(Persistence(), train)
     nan = np.nan
     past = Sequences([[[1, 2, nan], [3, nan, nan], [9, 9, 9]]], lengths=[2])
     result = forecast(fitted, past, 2)
-    table, channels = fitted.variance_by_lag, fitted.channels
-    np.testing.assert_array_equal(result.mean[0, 0], [[3, 2, channels.mean[2]]] * 2)
-    expected = [[table[h, 0], table[h + 1, 1], channels.variance[2]] for h in (1, 2)]
-    np.testing.assert_array_equal(result.variance[0, 0], expected)
+    mean, variance = np.nanmean(train.flat, axis=(0, 1)), np.nanvar(train.flat, axis=(0, 1))
+    table = fitted.variance_by_lag * variance
+    np.testing.assert_allclose(result.mean[0, 0], [[3, 2, mean[2]]] * 2)
+    expected = [[table[h, 0], table[h + 1, 1], variance[2]] for h in (1, 2)]
+    np.testing.assert_allclose(result.variance[0, 0], expected)
 
 
 @pytest.mark.parametrize("model", [PCA(), Persistence()])
