@@ -32,7 +32,13 @@ _LAZY = {
     "Split": "task",
     "Task": "task",
     "UsageError": "errors",
+    "compare": "comparing.run",
+    "fit": "fitting",
+    "load": "saving",
+    "read": "data.recordings.recording",
     "run": "runner",
+    "save": "saving",
+    "tune": "tuning",
 }
 
 

@@ -9,8 +9,9 @@ from typing import Annotated
 
 from cyclopts import App, CycloptsError
 
+from latentbench.comparing import commands
 from latentbench.errors import Unavailable, UsageError, tell
-from latentbench.options import Flag, Plugins, RunOptions, repeatable
+from latentbench.options import Flag, Plugins, RunOptions, TuneOptions, repeatable
 
 app = App(
     name="latentbench",
@@ -66,6 +67,33 @@ def report(
     tell(f"Report: {reports / 'index.html'}")
 
 
+@app.command
+def tune(*, options: TuneOptions = TuneOptions()) -> int:  # noqa: B008
+    """Search each model's grid on validation data, and write the settings that run uses."""
+    from latentbench import tuning
+
+    return int(tuning.search_all(options)[1])
+
+
+@app.command
+def check(model: str, /, *, plugins: Plugins = ()) -> int:
+    """Test whether a model keeps the contract, and say what to mend.
+
+    Parameters
+    ----------
+    model
+        The model, or a variant of it.
+    plugins
+        A Python file that registers the model. Repeatable.
+    """
+    from latentbench import checking, registry
+
+    with registry.plugins(plugins):
+        findings = checking.check(model, thorough=True)
+    print(*findings, sep="\n")
+    return int(any(finding.status == "failed" for finding in findings))
+
+
 @app.command(name="list")
 def list_(*, plugins: Plugins = ()) -> None:
     """Show the tasks, the models and their settings.
@@ -107,6 +135,10 @@ def speed(
 
     rows = measure(workloads, models)
     print(dumps(rows, indent=1) if json else pd.DataFrame(rows).round(2).to_string(index=False))
+
+
+app.command(commands.inspect)
+app.command(commands.compare)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,0 +1,249 @@
+"""Finding the table in a grid of cells: past its titles, under its header, before its notes."""
+
+from __future__ import annotations
+
+import re
+import statistics
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, islice, pairwise, zip_longest
+
+import pandas as pd
+
+from latentbench.data.recordings import cells
+from latentbench.data.recordings.clock import CLOCK_NAME, words_of
+from latentbench.data.recordings.options import MAX_CHANNELS, ReadOptions, check_size, split
+from latentbench.data.recordings.table import Table, unique
+from latentbench.errors import UsageError
+
+#: The values must start within the first half of this many rows.
+HEAD = 400
+#: "#N/A" and "#DIV/0!" are a spreadsheet's values, not comments.
+COMMENT = r"(?:#|%|//)(?:$|[^A-Z]|[A-Z](?:$|[^A-Z/]))"
+UNIT = re.compile(
+    r"\[.*\]|\(.*\)|[-%1]|[°º].?|(?i:deg\w*|volts?|sec\w*|min|rad|rpm|bar|psi|ppm|a\.?u\.?)"
+    r"|[numcdhkMµμ]?(?:m|s|g|V|A|N|W|J|K|Pa|Hz|Nm|Nmm|N\.mm?|[lL])(?:[/^²³].*)?"
+)
+
+Row = list[str | None]
+
+
+class NoValues(UsageError):
+    """A grid with no table of numbers in it."""
+
+
+def row_range(options: ReadOptions) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9]\d{0,8})?:([1-9]\d{0,8})?", options.rows or ":")
+    if not found:
+        raise UsageError(f"--rows must be FIRST:LAST, counted from 1, not {options.rows!r}")
+    return int(found[1] or 1), int(found[2] or sys.maxsize)
+
+
+def grid_table(rows: Iterable[Sequence[str]], options: ReadOptions, delimiter: str = "") -> Table:
+    """The table in rows of cells. A spreadsheet has no delimiter."""
+    grid = _grid(rows, options)
+    head: list[Row] = grid.head(HEAD).to_numpy(object, na_value=None).tolist()
+    start = _first_values(head, split(options.missing))
+    notes: list[str] = []
+    body = _body(grid.iloc[start:], delimiter, notes)
+    names = _names(_header(head[:start], body, delimiter, notes), body)
+    used = [i for i in body if (body[i].fillna("") != "").any() or names[i]]
+    frame = body[used].set_axis(unique([names[i] for i in used]), axis=1)
+    if start:
+        notes.insert(0, f"the values start in row {grid.index[start]}")
+    decimal = options.decimal or cells.decimal_mark(frame, point_is_usual=delimiter != ";")
+    if decimal == ",":
+        notes.append("the decimal mark is a comma")
+    return Table(frame, notes=notes, decimal=decimal)
+
+
+def _grid(rows: Iterable[Sequence[str]], options: ReadOptions) -> pd.DataFrame:
+    """Stripped text, indexed by row number; null past the end of a short row."""
+    first, last = row_range(options)
+    remaining, chunks, height, width = islice(rows, first - 1, last), [], 0, 0
+    size = HEAD
+    while chunk := list(islice(remaining, size)):
+        height, width = height + len(chunk), max(width, *map(len, chunk))
+        check_size(width, "columns", 4 * MAX_CHANNELS)
+        check_size(height * width, "cells")
+        columns = {i: pd.array(column, "str") for i, column in enumerate(zip_longest(*chunk))}
+        chunks.append(pd.DataFrame(columns, index=range(len(chunk))))
+        size = 1_000_000 // max(width, 10)
+    if not width:
+        raise NoValues("it is empty")
+    grid = pd.concat(chunks).set_axis(range(first, first + height))
+    grid = grid.apply(lambda column: column.astype("str").str.strip())
+    filled = (grid.fillna("") != "").any(axis=1)
+    return grid.loc[: filled[::-1].idxmax()]
+
+
+def _first_values(head: list[Row], missing: list[str]) -> int:
+    """The first row of values. Titles may hold numbers too, but not a full row of them."""
+    kinds = [[cells.kind(cell, missing) for cell in row] for row in head]
+    with_values = [row for row in kinds if {"number", "time"} & set(row)]
+    if not with_values:
+        raise NoValues("it holds no table of numbers")
+    later = with_values[len(with_values) // 2 :]
+    tallies = [Counter(column) for column in zip(*later, strict=True)]
+    valued = [i for i, n in enumerate(tallies) if n["number"] + n["time"] > n["words"]]
+    words = [sum(row[i] == "words" for i in valued) for row in kinds]
+    values = [sum(row[i] in ("number", "time") for i in valued) for row in kinds]
+    usual = statistics.median_low(
+        len(row) - row.count("empty") - row.count("words") for row in later
+    )
+    full = [r for r in range(len(head)) if not words[r] and 2 * values[r] > usual]
+    if not full:
+        raise NoValues("it holds no table of numbers")
+    if _is_numbered_header(head[full[0]], head[full[0] + 1 :]) and not any(words[: full[0]]):
+        return full[0] + 1
+
+    def is_values(r: int) -> bool:
+        """Words among values are a fault to report, unless the row is like "time, 400, 410"."""
+        if not words[r] or not values[r]:
+            return not words[r]
+        labels = [i for i in valued if kinds[r][i] == "words"]
+        under_header = any(words[a] and all(head[a][i] for i in valued) for a in range(r)[-1:])
+        numbered = [_whole(head[r][i]) for i in valued if kinds[r][i] == "number"]
+        rising = all(0 <= a < b for a, b in pairwise([0, *(n + 1 for n in numbered)]))
+        spans = len(labels) + values[r] == len(valued)
+        return spans and (under_header or (r == 0 and not rising))
+
+    start = full[0]
+    while start and is_values(start - 1):
+        start -= 1
+    # Empty rows, and titles over columns of words, hold no step.
+    while not values[start] and not (start and any(head[start]) and words[start - 1]):
+        start += 1
+    return start
+
+
+def _whole(cell: str | None) -> int:
+    return int(cell) if cell and cell.isdecimal() else -1
+
+
+def _is_numbered_header(row: Row, below: list[Row]) -> bool:
+    """Whether this is the 0, 1, 2 that pandas writes over columns that have no names."""
+    labels = row[1:] if row[0] == "" else row
+    if labels != [str(i) for i in range(len(labels))] or not below:
+        return False
+    return row[0] == "" or not any(_whole(cell) >= 0 for later in below for cell in later)
+
+
+def _body(grid: pd.DataFrame, delimiter: str, notes: list[str]) -> pd.DataFrame:
+    """The rows that are steps."""
+    lengths = grid.notna().sum(axis=1)
+    width = int(lengths[lengths > 0].mode().max())
+    first = grid[0].fillna("")
+    skipped = first.str.match(COMMENT)
+    if delimiter and width > 1:
+        skipped |= (lengths <= 1) & (first == "")
+    filled = (grid.fillna("") != "").sum(axis=1)
+    if filled.median() > 1:
+        for row in grid.index[::-1]:
+            text = grid.loc[row].dropna().sum()
+            if filled[row] > 1 or (filled[row] and cells.kind(text) != "words"):
+                break
+            skipped[row] = True
+    if skipped.any():
+        notes.append(f"skipped {skipped.sum()} blank or comment rows, from row {skipped.idxmax()}")
+    uneven = ~skipped & (lengths != width) & (width > 1)
+    if delimiter == " " and uneven.any():
+        row = uneven.idxmax()
+        raise UsageError(
+            f"row {row} has {lengths[row]} cells where the others have {width}, and spaces cannot "
+            "show which column is meant; write NaN for a missing value, or choose rows with --rows"
+        )
+    if delimiter and (short := uneven & (lengths < width)).any():
+        notes.append(
+            f"{short.sum()} rows end early, from row {short.idxmax()}; the rest is missing"
+        )
+    return grid[~skipped]
+
+
+def _header(above: list[Row], body: pd.DataFrame, delimiter: str, notes: list[str]) -> list[Row]:
+    """The rows of labels over the values, last first."""
+    counts = (body.fillna("") != "").sum()
+    used = [i for i in body if 2 * counts[i] > len(body)] or [int(counts.idxmax())]
+    block: list[Row] = []
+    for row in reversed(above):
+        row = _uncommented(row, delimiter)
+        filled = [i for i, cell in enumerate(row) if cell]
+        is_title = len(filled) == 1 and filled[0] <= used[0] and (len(used) > 1 or bool(block))
+        if block and (not filled or is_title or cells.kind(row[0]) == "number"):
+            break
+        if is_title and (delimiter != "," or len(used) != 2):
+            break
+        if filled:
+            block.append(row)
+    if not block or not delimiter:
+        return block
+    named = max(sum(cell is not None for cell in row) for row in block)
+    if named <= used[-1]:
+        return _narrow_header(block[0][:named], body[used], delimiter, notes)
+    stray = body.iloc[:, named:].fillna("").ne("").any(axis=1)
+    if stray.any() and len(block) == 1:
+        raise UsageError(
+            f"row {stray.idxmax()} has more cells than the {named} that the header names; mend "
+            "it, or choose rows with --rows"
+        )
+    return block
+
+
+def _uncommented(row: Row, delimiter: str) -> Row:
+    """The labels in a header such as "# x y", as NumPy writes it."""
+    if not row[0] or not re.match(r"[#%]", row[0]):
+        return row
+    first = row[0].lstrip("#% ")
+    if not first:
+        return [*row[1:], None] if delimiter == " " else row
+    if not any(row[1:]) and delimiter != " ":
+        labels: Row = [*first.split()]
+        if len(labels) == len(row):
+            return labels
+    return [first, *row[1:]]
+
+
+def _narrow_header(labels: Row, body: pd.DataFrame, delimiter: str, notes: list[str]) -> list[Row]:
+    """What to make of fewer labels than columns."""
+    width = body.shape[1]
+    counts_rows = body.iloc[:, 0].tolist() == [str(n + 1) for n in range(len(body))]
+    if width == len(labels) + 1 and counts_rows and width > 2:
+        return [["", *labels]]  # R leaves its row names without a label.
+    whole = body.apply(lambda column: column.fillna("0").str.fullmatch(r"-?\d+")).to_numpy().all()
+    if delimiter == "," and whole and width <= 2 * len(labels):
+        raise UsageError(
+            f"the header names {len(labels)} columns but row {body.index[0]} has {width} cells; "
+            "if its commas are decimal marks, give --decimal , or else skip the header with --rows"
+        )
+    notes.append("the row above the values is shorter than they are, so the columns are numbered")
+    return []
+
+
+def _names(header: list[Row], body: pd.DataFrame) -> list[str]:
+    """Labels are joined from the bottom up, as in "nose.x", until they tell the columns apart."""
+    used = [i for i in body if (body[i].fillna("") != "").any()]
+    # OptiTrack puts a row of serial numbers between its markers' names and their coordinates.
+    header = [
+        row
+        for depth, row in enumerate(header)
+        if not (depth and next(filter(None, row)) in ("ID", "Parent"))
+        and not (depth + 1 < len(header) and _is_units(row))
+    ]
+    names = [label or "" for label in header[0]] if header else [""] * body.shape[1]
+    for row in header[1:]:
+        counts = Counter(names[i] for i in used)
+        if len(counts) == len(used) and "" not in counts:
+            break
+        spread = accumulate(row, lambda left, label: label or left)
+        for i, (own, label) in enumerate(zip(row, spread, strict=True)):
+            if not names[i]:
+                names[i] = own or ""
+            elif label and not (counts[names[i]] == 1 and CLOCK_NAME.fullmatch(words_of(names[i]))):
+                names[i] = f"{label}.{names[i]}"
+    return [" ".join(name.split()) for name in names]
+
+
+def _is_units(row: Row) -> bool:
+    labels = [label for label in row if label]
+    return 2 * sum(bool(UNIT.fullmatch(label)) for label in labels) > len(labels)
