@@ -4,9 +4,23 @@ import numpy as np
 
 from latentbench.benchmarks import papers
 from latentbench.data.systems import CARTPOLE
+from latentbench.declarations import Beats, Claim, Published
 from latentbench.registry import register_task
 from latentbench.scoring import Outcomes
 from latentbench.task import Dataset, Task
+
+LINEAR, NONLINEAR = papers.FACTORISED
+METRICS = {"NLPP": "nlpp_paper", "RMSE": "rmse_paper"}
+SLIDES = {
+    LINEAR: {"NLPP": 2.268, "RMSE": 3.548},
+    NONLINEAR: {"NLPP": 1.847, "RMSE": 2.974},
+    "vcdt": {"NLPP": 0.694, "RMSE": 2.139},
+}
+CAPTION = (
+    "The table of the VCDT slides beside our cart-pole. The protocol is inferred: the slides name "
+    "neither the experiment nor the convention. Ours take a step's four outputs together, and "
+    "score the forecast steps alone."
+)
 
 
 @register_task("cartpole")
@@ -22,7 +36,19 @@ class Cartpole(Task):
         "velocity (m/s)",
         "angular velocity (rad/s)",
     )
-    forecast_metrics = (*Task.forecast_metrics, "nlpp_paper", "rmse_paper")
+    forecast_metrics = (*Task.forecast_metrics, *METRICS.values())
+    claims = tuple(
+        Claim(
+            "VCDT",
+            f"In {name}, VCDT beats factorised non-linear, which beats factorised linear.",
+            (Beats("vcdt", NONLINEAR, metric), Beats(NONLINEAR, LINEAR, metric)),
+        )
+        for name, metric in METRICS.items()
+    )
+    published = tuple(
+        Published("vcdt-slides", CAPTION, name, {m: SLIDES[m][name] for m in SLIDES}, (metric,))
+        for name, metric in METRICS.items()
+    )
 
     def make(self, seed: int) -> Dataset:
         rng = np.random.default_rng(seed)

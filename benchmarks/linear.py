@@ -4,6 +4,7 @@ import numpy as np
 
 from latentbench.benchmarks import papers
 from latentbench.data.systems import rotating
+from latentbench.declarations import Claim, Comparable, ScoreFigure
 from latentbench.registry import register_task
 from latentbench.task import Dataset, Task
 
@@ -13,6 +14,16 @@ class Linear(Task):
     suite_models = (*papers.NETWORK_MODELS, *papers.REFERENCES)
     protocol = papers.for_each(papers.NETWORK_MODELS, network="affine")
     tune_by = "r2"
+    claims = (
+        Claim(
+            "RP-LDS",
+            "Figure 2a: RP-LDS is comparable to the other models on the linear tasks.",
+            (Comparable("rp-lds", papers.BASELINES),),
+        ),
+    )
+    figures = (
+        ScoreFigure("figure-2a", "RP-LDS figure 2a: linear dynamics and emissions.", ("r2",)),
+    )
     latents: int
     outputs: int
 

@@ -12,6 +12,7 @@ import numpy as np
 from latentbench.benchmarks import papers
 from latentbench.contract import Sequences
 from latentbench.data import downloads
+from latentbench.declarations import Published
 from latentbench.registry import register_task
 from latentbench.scoring import Outcomes, Windows
 from latentbench.task import Dataset, Split, Task
@@ -20,6 +21,16 @@ if TYPE_CHECKING:
     from jaxtyping import Float
 
 CONTEXT, LONG_HORIZON = 100, 50
+
+
+def _lin_et_al(column: str, envi: float, prssm: float, vcdt: float) -> tuple[Published]:
+    caption = (
+        "50-step RMSE beside Lin et al., arXiv:2312.05910, Table II. The comparison is indicative: "
+        "which windows they score is not certain, and it matters threefold or more. Our rmse_50 is "
+        "over all windows, and rmse_first50 over the first."
+    )
+    numbers = {"EnVI": envi, "PR-SSM": prssm, "VCDT, as run by Lin et al.": vcdt}
+    return (Published("measured-series", caption, column, numbers, ("rmse_50", "rmse_first50")),)
 
 
 def _series(table: Float[np.ndarray, "T 2"]) -> Split:
@@ -40,6 +51,7 @@ class Measured(papers.Downloaded):
     suite_models = (*papers.FACTORISED, "vcdt", "persistence", "linear-ssm")
     horizon, context, stride = 30, CONTEXT, 10
     forecast_metrics = (*Task.forecast_metrics, "rmse_50", "rmse_first50")
+    latent_metrics = ()
 
     @abc.abstractmethod
     def read(self, path: Path) -> Float[np.ndarray, "T columns"]:
@@ -73,6 +85,7 @@ class Actuator(Measured):
 
     source = downloads.ACTUATOR
     output_names = ("oil pressure",)
+    published = _lin_et_al("actuator", 0.657, 0.691, 0.815)
 
     def read(self, path: Path) -> Float[np.ndarray, "T 2"]:
         return _matlab(path, "u", "p")
@@ -84,6 +97,7 @@ class Ballbeam(Measured):
 
     source = downloads.BALLBEAM
     output_names = ("ball position",)
+    published = _lin_et_al("ballbeam", 0.055, 0.074, 0.065)
 
     def read(self, path: Path) -> Float[np.ndarray, "T 2"]:
         return np.loadtxt(path)
@@ -95,6 +109,7 @@ class Drive(Measured):
 
     source = downloads.DRIVE
     output_names = ("speed",)
+    published = _lin_et_al("drive", 0.703, 0.647, 0.735)
 
     def read(self, path: Path) -> Float[np.ndarray, "T 2"]:
         return _matlab(path, "u1", "z1")
@@ -106,6 +121,7 @@ class Dryer(Measured):
 
     source = downloads.DRYER
     output_names = ("air temperature",)
+    published = _lin_et_al("dryer", 0.125, 0.174, 0.667)
 
     def read(self, path: Path) -> Float[np.ndarray, "T 2"]:
         return np.loadtxt(path)
@@ -117,6 +133,7 @@ class GasFurnace(Measured):
 
     source = downloads.GAS_FURNACE
     output_names = ("CO2 (%)",)
+    published = _lin_et_al("gas-furnace", 1.388, 1.503, 2.052)
 
     def read(self, path: Path) -> Float[np.ndarray, "T 2"]:
         return np.loadtxt(path, delimiter=",", skiprows=1)

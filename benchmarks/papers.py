@@ -17,6 +17,7 @@ FACTORISED = ("gpssm-factorised-linear", "gpssm-factorised-nonlinear")
 GP_MODELS = (*FACTORISED, "gpssm-cubic", "vcdt")
 #: Training, validation and test sequences in the tasks of the RP-LDS paper.
 RP_LDS_COUNTS = (100, 20, 50)
+R2_SPAN = (0.0, 1.0)
 
 
 def for_each(models: Iterable[str], **settings: Any) -> dict[str, dict[str, Any]]:

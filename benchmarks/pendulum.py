@@ -13,15 +13,44 @@ from latentbench import metrics
 from latentbench.benchmarks import papers
 from latentbench.contract import Sequences
 from latentbench.data import downloads, video
+from latentbench.declarations import Claim, Decodes, OwnFigure, ScoreFigure
 from latentbench.registry import register_task
 from latentbench.task import Dataset, Split, Task
 
 if TYPE_CHECKING:
     from jaxtyping import Float
 
+    from latentbench.report.canvas import Canvas
+
 STEPS = 100
 #: Turns one sequence's rod into its frames.
 Painter = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+
+VELOCITY, ANGLE = ("r2_velocity",), ("r2_angle", "r2_sin")
+ANGLE_CLAIM = "Figure 4: all models decode the angle on the plain pendulum, only RP-LDS on CIFAR."
+ANGLE_FIGURE = ScoreFigure(
+    "figure-4", "RP-LDS figure 4: decoding the angle.", ANGLE, papers.R2_SPAN
+)
+
+
+def only_rp_lds(metrics: tuple[str, ...]) -> tuple[Decodes, ...]:
+    return tuple(Decodes(model, metrics, model == "rp-lds") for model in papers.NETWORK_MODELS)
+
+
+def draw_frames(task: Task, canvas: Canvas) -> None:
+    """Frames 0, 10, ..., 40 of some training sequences, a sequence to a column."""
+    frames = task.make(0).train.data.observations[:8, 0:41:10]
+    framed = np.pad(frames, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=1)
+    side = framed.shape[-1]
+    (axes,) = canvas.grid(1, 1, panel=(4.8, 3.0), left=0.55, top=0.1)
+    axes.imshow(
+        np.hstack([np.vstack(film) for film in framed]), vmin=0, vmax=1, interpolation="none"
+    )
+    axes.set_xticks(side * (np.arange(8) + 0.5), map(str, range(1, 9)))
+    axes.set_yticks(side * (np.arange(5) + 0.5), map(str, range(0, 41, 10)))
+    axes.set(xlabel="sequence", ylabel="frame")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
 
 
 class Video(Task):
@@ -74,6 +103,28 @@ class Pendulum(Video):
     suite = "rp-lds"
     protocol = papers.for_each(papers.BASELINES, mask=0)
     variants = ("svae[mask=40]",)
+    claims = (
+        Claim(
+            "RP-LDS",
+            "Figure 2c: without masking, only RP-LDS decodes the pendulum's velocity.",
+            only_rp_lds(VELOCITY),
+        ),
+        Claim("RP-LDS", ANGLE_CLAIM, tuple(Decodes(m, ANGLE) for m in papers.NETWORK_MODELS)),
+        Claim(
+            "RP-LDS",
+            "The control that it cites: with masking, the SVAE decodes the pendulum's velocity.",
+            (Decodes("svae[mask=40]", VELOCITY),),
+        ),
+    )
+    figures = (
+        ScoreFigure(
+            "figure-2c",
+            "RP-LDS figure 2c: decoding the velocity with no masking, beside the masked control.",
+            VELOCITY,
+            papers.R2_SPAN,
+        ),
+        ANGLE_FIGURE,
+    )
 
     def painters(self) -> Sequence[Painter]:
         return [lambda rod, rng: rng.normal(rod, 0.05)] * 3
@@ -91,6 +142,29 @@ class PendulumCifar(Video, papers.Downloaded):
     source = downloads.CIFAR_10
     protocol = papers.for_each(papers.BASELINES, mask=40)
     variants = ("rp-lds[input_noise=0,weight_decay=0,whiten=false]",)
+    claims = (
+        Claim(
+            "RP-LDS",
+            "Figure 2d: on CIFAR only RP-LDS decodes the velocity, though the others use masking.",
+            only_rp_lds(VELOCITY),
+        ),
+        Claim("RP-LDS", ANGLE_CLAIM, only_rp_lds(ANGLE)),
+    )
+    figures = (
+        ScoreFigure(
+            "figure-2d",
+            "RP-LDS figure 2d: decoding the velocity over CIFAR-10. The baselines use masking.",
+            VELOCITY,
+            papers.R2_SPAN,
+        ),
+        ANGLE_FIGURE,
+        OwnFigure(
+            "figure-5",
+            "RP-LDS figure 5: frames of the pendulum over CIFAR-10 images.",
+            lambda canvas, _: draw_frames(PendulumCifar(), canvas),
+            shows_outside_data=True,
+        ),
+    )
 
     def painters(self) -> Sequence[Painter]:
         def paint(pool: np.ndarray, rod: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -105,6 +179,13 @@ class PendulumClutter(Video):
     """The rod over generated 1/f noise, which needs no download. It is not CIFAR."""
 
     protocol = papers.for_each(papers.BASELINES, mask=40)
+    figures = (
+        OwnFigure(
+            "pendulum-clutter-frames",
+            "Frames of the pendulum over generated clutter.",
+            lambda canvas, _: draw_frames(PendulumClutter(), canvas),
+        ),
+    )
 
     def painters(self) -> Sequence[Painter]:
         return [lambda rod, rng: _over(rod, video.clutter(len(rod), rng))] * 3

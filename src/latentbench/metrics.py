@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
+
+Value = TypeVar("Value", float, np.ndarray)
 
 
 def regress(
@@ -90,3 +92,11 @@ def observed_mean(values: np.ndarray, axis: int | tuple[int, ...] | None = None)
     """The mean of what is not NaN; NaN, with no warning, where nothing is."""
     count = (~np.isnan(values)).sum(axis=axis)
     return np.nansum(values, axis=axis) / np.where(count > 0, count, np.nan)
+
+
+def loss(metric: str, value: Value) -> Value:
+    """A score turned so that lower is better. Coverage is best at its nominal 90%."""
+    name = metric.partition(":")[0]
+    if name.startswith("r2"):
+        return -value
+    return abs(value - 0.9) if name.endswith("coverage90") else value

@@ -17,6 +17,8 @@ from latentbench.scoring import Outcomes, Windows
 if TYPE_CHECKING:
     from jaxtyping import Float, PRNGKeyArray
 
+    from latentbench.declarations import Claim, OwnFigure, Published, ScoreFigure
+
 
 @dataclass(frozen=True, eq=False)
 class Split:
@@ -87,6 +89,11 @@ class Task(abc.ABC):
     grid: ClassVar[Mapping[str, Mapping[str, Sequence[Any]]]] = {}
     #: The metric by which `tune` chooses, and by which the report ranks.
     tune_by: ClassVar[str] = "nlpp"
+
+    #: For the report: the paper's claims, its numbers, and its figures.
+    claims: ClassVar[tuple[Claim, ...]] = ()
+    published: tuple[Published, ...] = ()
+    figures: ClassVar[tuple[ScoreFigure | OwnFigure, ...]] = ()
 
     #: A factor on every model's training budget.
     budget_share: float = 1.0
@@ -161,6 +168,10 @@ class Task(abc.ABC):
     def measure(self, fitted: Any, *, key: PRNGKeyArray) -> dict[str, Any]:
         """Artefacts that are timings, and so no scores. They are taken at the full budget only."""
         return {}
+
+    def metric_names(self) -> tuple[str, ...]:
+        """In the order of the report's columns."""
+        return (*self.latent_metrics, *self.forecast_metrics)
 
     def parts(self, dataset: Dataset) -> list[tuple[tuple[str, ...], Part]]:
         """Each piece of scoring, with the metrics that it gives."""
