@@ -73,6 +73,9 @@ def fit_and_score(
             jax.block_until_ready(jax.live_arrays())
         with timed() as scoring:
             scores = task.score(fitted, dataset, key=score_key)
+            if cell.tuning and dataset.only not in (None, *scores.values):
+                everything = dataclasses.replace(dataset, only=None)
+                scores = task.score(fitted, everything, key=score_key)
         values = {metric: float(value) for metric, value in scores.values.items()}
         if broken := [metric for metric, value in values.items() if not math.isfinite(value)]:
             raise FloatingPointError(f"the fit diverged: {', '.join(broken)} is not finite")

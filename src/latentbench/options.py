@@ -12,6 +12,7 @@ from latentbench.errors import UsageError
 
 QUICK_BUDGET = 0.05
 MAX_SEEDS = 100_000
+MAX_CANDIDATES = 500
 
 
 def repeatable(option: str) -> Parameter:
@@ -125,3 +126,42 @@ class RunOptions(CellOptions):
     @property
     def seed_count(self) -> int:
         return self.seeds or (2 if self.quick else 3)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions(CellOptions):
+    """The options of a search.
+
+    Parameters
+    ----------
+    candidates
+        How many settings each model may try, its defaults among them.
+    budget
+        The share of the full training in the last round: 1 by default.
+    seeds
+        How many seeds each candidate is fitted on.
+    quick
+        A budget of a twentieth, on a few tasks unless --task names some.
+    ship
+        Write the package's own settings, in place of yours.
+    """
+
+    candidates: int = 9
+    budget: float | None = None
+    seeds: int = 1
+    quick: Flag = False
+    ship: Flag = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._positive("candidates", "budget", "seeds")
+        if self.candidates > MAX_CANDIDATES or self.seeds > MAX_SEEDS or self.share > 100:
+            raise UsageError(
+                f"a search takes at most {MAX_CANDIDATES} candidates, {MAX_SEEDS} seeds "
+                "and a budget of 100"
+            )
+
+    @property
+    def share(self) -> float:
+        return self.budget or (QUICK_BUDGET if self.quick else 1.0)

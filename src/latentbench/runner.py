@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from latentbench import files, machine, planning, registry, resuming, scheduling
+from latentbench import cluster, files, machine, planning, registry, resuming, scheduling
 from latentbench.cell import Cell, Outcome, ended
 from latentbench.display import Display
 from latentbench.errors import tell
@@ -88,4 +88,6 @@ def _fit(
     limits = Limits(options.time_limit, options.memory_limit)
     if options.debug:
         return scheduling.in_this_process(work, on_progress)
+    if options.scheduler:
+        return cluster.on_cluster(work, options.scheduler, limits)
     return scheduling.in_workers(work, options.jobs or machine.default_jobs(), limits, on_progress)

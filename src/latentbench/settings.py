@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
+import numpy as np
+
 from latentbench import files, registry
 from latentbench.errors import UsageError, unknown
 
@@ -36,11 +38,12 @@ class Row:
         parts = ",".join(f"{key}={spell(self.variant[key])}" for key in sorted(self.variant))
         return f"{self.entry.name}[{parts}]" if parts else self.entry.name
 
-    def fixed(self, task: Task) -> dict[str, Any]:
+    def fixed(self, task: Task | None) -> dict[str, Any]:
         """The settings that `tune` may not change."""
-        return typed(self.entry, task.protocol.get(self.entry.name, {})) | dict(self.variant)
+        protocol = {} if task is None else task.protocol.get(self.entry.name, {})
+        return typed(self.entry, protocol) | dict(self.variant)
 
-    def build(self, task: Task, choice: Mapping[str, Any]) -> Any:
+    def build(self, task: Task | None, choice: Mapping[str, Any]) -> Any:
         try:
             return self.entry.build(**typed(self.entry, choice) | self.fixed(task))
         except (TypeError, ValueError) as error:
@@ -54,8 +57,8 @@ def parse_row(text: str) -> Row:
     models = registry.models()
     if match[1] not in models:
         raise unknown("model", match[1], models)
-    # Only a comma before "key=" ends a value, so that tuples keep theirs.
-    parts = re.split(r",(?=\s*\w+\s*=)", match[2]) if match[2] else []
+    # Only a comma before "key=" ends a value, so that tuples and quoted text keep theirs.
+    parts = re.findall(r"""(?:"(?:\\.|[^"\\])*"|(?!,\s*\w+\s*=).)+""", match[2] or "")
     variant = dict(_assignment(models[match[1]], part) for part in parts)
     if len(variant) < len(parts):
         raise UsageError(f"{text} names a setting twice")
@@ -108,7 +111,7 @@ def typed(entry: registry.ModelEntry, values: Mapping[str, Any]) -> dict[str, An
 def spell(value: Any) -> str:
     """A value as the command line reads it."""
     if isinstance(value, str):
-        return value if re.fullmatch(r"[\w.+/-]+", value) else json.dumps(value)
+        return value if re.fullmatch(r"[\w.+/-]+", value) else json.dumps(value, ensure_ascii=False)
     if value is None or isinstance(value, bool):
         return str(value).lower()
     return repr(value).removesuffix(".0").replace(", ", ",")
@@ -134,7 +137,7 @@ def _annotation(entry: registry.ModelEntry, key: str) -> Any:
 
 def _literal(value: Any) -> Any:
     if not isinstance(value, str):
-        return value
+        return value.item() if isinstance(value, np.generic) else value
     words = {"true": True, "false": False, "none": None, "inf": math.inf}
     try:
         return words[value.lower()] if value.lower() in words else ast.literal_eval(value)

@@ -71,7 +71,7 @@ def is_users(module: str) -> bool:
     if spec is None:
         return False
     places = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
-    return any(not _installed(str(place)) for place in places)
+    return any(not is_installed(str(place)) for place in places)
 
 
 def is_importable(module: str) -> bool:
@@ -80,7 +80,7 @@ def is_importable(module: str) -> bool:
 
 
 @functools.cache
-def _installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     path = Path(file).resolve()
     return "site-packages" in path.parts or any(

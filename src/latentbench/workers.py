@@ -57,8 +57,8 @@ class Worker:
     ) -> None:
         self.limits = limits
         self.environment = machine.worker_environment(index) | dict(environment or {})
-        #: Set from any thread, to end the present call and refuse further ones.
         self.cancelled = threading.Event()
+        self._busy = threading.RLock()
         self._pool: loky.ProcessPoolExecutor | None = None
         self._outsiders: object = None
         self._reserved_for: object = None
@@ -77,8 +77,11 @@ class Worker:
     ) -> Result:
         """`function(*arguments)` in the worker's process."""
         try:
-            pool = self._pool or self._start()
-            return self._wait(pool.submit(function, *arguments), self.limits, on_progress)
+            with self._busy:
+                if self.cancelled.is_set():
+                    raise WorkerLost("the run was stopped")
+                pool = self._pool or self._start()
+                return self._wait(pool.submit(function, *arguments), self.limits, on_progress)
         except TerminatedWorkerError as error:
             self.stop()
             code = str(error).partition("exit codes of the workers are {")[2].partition("}")[0]
@@ -107,10 +110,16 @@ class Worker:
         return outcome
 
     def stop(self) -> None:
-        if self._pool is not None:
-            pool, self._pool, self._reserved_for = self._pool, None, None
-            pool.shutdown(kill_workers=True)
-            self._line.close()
+        with self._busy:
+            if self._pool is not None:
+                pool, self._pool, self._reserved_for = self._pool, None, None
+                pool.shutdown(kill_workers=True)
+                self._line.close()
+
+    def cancel(self) -> None:
+        """From any thread: end the present call, and refuse further ones."""
+        self.cancelled.set()
+        self.stop()
 
     def _start(self) -> loky.ProcessPoolExecutor:
         self._line, theirs = multiprocessing.Pipe()
