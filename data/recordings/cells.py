@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Literal
@@ -9,6 +10,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from latentbench.errors import UsageError
 
@@ -27,13 +29,17 @@ def _number(mark: str, group: str) -> str:
 
 #: A number as written with each decimal mark. "1,234" and "1.234" fit both.
 NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
+#: A number with something about it, such as "2 kg", "$5" or "(1.3)".
+QUANTITY = r"\W{0,3}\d[\d.,]*\s?\D{0,5}"
 TIME_OF_DAY = r"(\d{1,3})[:.](\d\d)(?:[:.](\d\d))?([.,]\d+)?\s*([AaPp][Mm])?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-DATE = (
-    r"(?:[A-Za-z]+,? )?(?:\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{4}[-/]\d\d|\d{8}T"
-    rf"|\d{{1,4}}[- /]{_MONTH}[- /]\d+|{_MONTH}[- ]\d+).*"
+_DAY = (
+    r"\d{1,4}[-/.] ?\d{1,2}[-/.] ?\d{1,4}|\d{4}[-/]\d\d|\d{8}"
+    rf"|\d{{1,4}}(?:st|nd|rd|th)?[- /]?{_MONTH}[- /]?\d+|{_MONTH}[- ]\d+(?:(?:st|nd|rd|th)?,? \d+)?"
 )
-_IS_NUMBER = re.compile("|".join(NUMBER.values()))
+_HOUR = r"(?:,? +|[T_])\d[-+\d:.]*(?:,\d{3})?(?: ?[A-Za-z]{1,5}| ?[-+]\d\d:?\d\d)*"
+DATE = rf"(?:[A-Za-z]+,? )?(?:{_DAY})(?:{_HOUR})?"
+_IS_NUMBER = re.compile("|".join(NUMBER.values()), re.ASCII)
 _IS_TIME = re.compile(f"{TIME_OF_DAY}|{DATE}")
 
 
@@ -47,6 +53,17 @@ def kind(cell: str | None, missing: Sequence[str] = ()) -> Kind:
     return "time" if _IS_TIME.fullmatch(cell) else "words"
 
 
+def matches(column: pd.Series, pattern: str) -> pd.Series:
+    """Where a column of text matches in full, by Arrow's engine: quick, and with ASCII digits."""
+    found = pc.match_substring_regex(pa.array(column), f"^(?:{pattern})$").fill_null(False)
+    return pd.Series(np.asarray(found), column.index)
+
+
+def share_matching(column: pd.Series, pattern: str) -> float:
+    """Of the first cells that are not missing."""
+    return float(matches(column.dropna().head(200), pattern).mean())
+
+
 def blanked(column: pd.Series, missing: Sequence[str]) -> pd.Series:
     """A column of text with its missing cells null."""
     return column.mask(column.str.lower().isin(MISSING) | column.isin(missing))
@@ -54,40 +71,42 @@ def blanked(column: pd.Series, missing: Sequence[str]) -> pd.Series:
 
 def numbers(column: pd.Series, decimal: str) -> pd.Series:
     """A column of text as floats, NaN wherever a cell is not a number."""
-    if decimal == "." and (plain := _plain(column)) is not None:
-        return plain
-    text = column.where(column.str.fullmatch(NUMBER[decimal])).str.lower().replace(_CONSTANTS)
+    if decimal == ".":
+        with contextlib.suppress(pa.ArrowInvalid):  # Most columns need no tidying.
+            return _parsed(column)
+    text = column.where(matches(column, NUMBER[decimal])).str.lower().replace(_CONSTANTS)
     text = text.str.replace("−", "-").str.replace("d", "e")
     text = text.str.replace(f"[^-+0-9a-z{decimal}]", "", regex=True).str.replace(",", ".")
-    return text.astype("float64[pyarrow]").astype(float)
+    return _parsed(text)
 
 
 def decimal_mark(frame: pd.DataFrame, *, point_is_usual: bool) -> str:
-    """The mark that the cells which fit only one reading show; an error if it matters and none do."""
+    """The mark of the cells that fit only one reading. If none does, and it matters, an error."""
     columns = [frame[name] for name in frame]
     if point_is_usual and not any(c.str.contains(",", regex=False).any() for c in columns):
         return "."
-    votes, open_cell = {".": 0, ",": 0}, None
+    votes, doubts = {".": 0, ",": 0}, []
     for column in columns:
-        point, comma = (column.str.fullmatch(NUMBER[mark]) for mark in ".,")
-        votes["."] += (point & ~comma).sum()
-        votes[","] += (comma & ~point).sum()
+        point, comma = (matches(column, NUMBER[mark]) for mark in ".,")
+        own = (point & ~comma).sum(), (comma & ~point).sum()
+        votes["."] += own[0]
+        votes[","] += own[1]
         either = point & comma & column.str.contains("," if point_is_usual else "[.,]")
-        if open_cell is None and either.any():
-            row = either.idxmax()
-            open_cell = f"row {row}, column {column.name!r} holds {column[row]!r}"
-    if open_cell and not any(votes.values()):
-        raise UsageError(
-            f"{open_cell}, whose mark may stand for decimals or for thousands; give the decimal "
-            "mark with --decimal . or --decimal ,"
-        )
-    return "," if votes[","] > votes["."] else "."
+        if either.any() and not any(own):
+            doubts.append((column, either.idxmax()))
+    mark = "," if votes[","] > votes["."] else "."
+    for column, row in doubts:
+        # Whatever other columns show, 1,360 among numbers such as 965 is no sure decimal.
+        among_hundreds = mark in column[row] and matches(column, r"-?\d{3}").any()
+        if among_hundreds or not any(votes.values()):
+            raise UsageError(
+                f"row {row}, column {column.name!r} holds {column[row]!r}, whose mark may stand "
+                "for decimals or for thousands; give the decimal mark with --decimal . or "
+                "--decimal ,"
+            )
+    return mark
 
 
-def _plain(column: pd.Series) -> pd.Series | None:
-    """The quick way, for a column that holds nothing but plainly written numbers."""
-    try:
-        values = pa.array(column).cast(pa.float64())
-    except pa.ArrowInvalid:
-        return None
-    return pd.Series(np.asarray(values), column.index, name=column.name)
+def _parsed(column: pd.Series) -> pd.Series:
+    values = np.asarray(pa.array(column).cast(pa.float64()))
+    return pd.Series(values, column.index, name=column.name)

@@ -25,8 +25,10 @@ _TIME = (
 )
 _COUNT = (
     r"(?:sub ?frame|frames?|samples?|(?:time ?)?steps?|time ?point|index|idx|row)"
-    r"(?: ?(?:number|num|no|nr|index|idx|id|count))?|unnamed 0|(?:.* )?coords"
+    r"(?: ?(?:number|num|no|nr|index|idx|id|count))?|row index|unnamed 0|(?:.* )?coords"
 )
+#: Counts that no signal is ever named after.
+_SURE_COUNTS = ("row index", "unnamed 0", "sub frame", "subframe")
 #: Names that mean a time or a count of steps.
 CLOCK_NAME = re.compile(f"{_TIME}|{_COUNT}")
 #: Names that mean one only over numbers that keep rising: T may be a temperature.
@@ -47,18 +49,20 @@ def is_clock(name: str, column: pd.Series) -> bool:
         return True
     words, known = words_of(name), column.dropna()
     if column.dtype.kind != "f":
-        is_time = known.head(100).str.fullmatch(f"{cells.TIME_OF_DAY}|{cells.DATE}")
-        return bool(re.fullmatch(_TIME, words)) or is_time.mean() > 0.5
+        times = cells.share_matching(column, f"{cells.TIME_OF_DAY}|{cells.DATE}")
+        return bool(re.fullmatch(_TIME, words)) or times > 0.5
     changes = np.diff(known)
-    if re.fullmatch(_TIME, words) or (words in CALENDAR and (known % 1 == 0).all()):
+    whole = (known % 1 == 0).all()
+    if re.fullmatch(_TIME, words) or words in _SURE_COUNTS or (words in CALENDAR and whole):
         return len(known) > 0
     if re.fullmatch(_COUNT, words):  # "steps" may be a pedometer's.
-        return len(known) > 0 and bool((known % 1 == 0).all() and _mostly(changes >= 0, 0.75))
+        return len(known) > 0 and bool(whole and _mostly(changes >= 0, 0.75))
     moves = changes[changes != 0]
-    steady = _mostly(moves > 0, 0.8) or _mostly(moves < 0, 0.99)
+    steady = _mostly(moves > 0, 0.8) or (len(moves) > 10 and (moves < 0).all())
     regular = len(moves) > 0 and _mostly(np.isclose(moves, np.median(moves), TOLERANCE, 0), 0.5)
     rises = len(moves) > 0 and ((changes > 0).all() or (steady and regular))
-    return bool(LOOSE_NAME.fullmatch(words)) and rises
+    with_unit = words_of(re.sub(r"[][()]", " ", name))
+    return bool(LOOSE_NAME.fullmatch(with_unit)) and rises
 
 
 def is_ramp(column: pd.Series) -> bool:
@@ -131,7 +135,7 @@ def _readings(clocks: Mapping[str, pd.Series]) -> Iterator[tuple[str, pd.Series]
     for name, column in clocks.items():
         if name in numbers:
             continue
-        if (seconds := _time_of_day(column)) is not None:
+        if (seconds := _time_of_day(name, column)) is not None:
             of_day = of_day or (name, seconds)
         elif not dates:
             dates = [(name, _seconds(reading)) for reading in _dates(column)]
@@ -161,7 +165,8 @@ def _readings(clocks: Mapping[str, pd.Series]) -> Iterator[tuple[str, pd.Series]
         within = numbers[named["subframe"]]
         yield named["frame"], numbers[named["frame"]] + within / (within.max() + 1)
     elif candidates := times or others or (list(numbers) if len(numbers) == 1 else []):
-        best = max(candidates, key=lambda name: (numbers[name].nunique(), name not in numbers))
+        timed = [name for name in candidates if not re.fullmatch(_COUNT, words_of(name))]
+        best = max(timed or candidates, key=lambda name: numbers[name].nunique())
         yield best, numbers[best]
 
 
@@ -169,10 +174,13 @@ def _seconds(stamps: pd.Series) -> pd.Series:
     return (stamps - stamps.min().normalize()).dt.total_seconds()
 
 
-def _time_of_day(column: pd.Series) -> pd.Series | None:
+def _time_of_day(name: str, column: pd.Series) -> pd.Series | None:
     if column.dtype.kind in "mM":
         return column.dt.total_seconds() if column.dtype.kind == "m" else None
-    if not column.dropna().head(100).str.fullmatch(cells.TIME_OF_DAY).mean() > 0.9:
+    # "10.03.04" may be either, and is a date if its column says so.
+    year = r"\d+" if re.search("dat|fecha|day", words_of(name)) else r"\d{4}"
+    is_date = cells.share_matching(column, rf"\d+\.\d+\.{year}") > 0.5
+    if is_date or not cells.share_matching(column, cells.TIME_OF_DAY) > 0.9:
         return None
     parts = column.str.extract(f"^{cells.TIME_OF_DAY}$")
     first, second, third = (parts[i].astype(float) for i in range(3))

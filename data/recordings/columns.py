@@ -137,10 +137,11 @@ def _check_numbers(table: Table, column: pd.Series, missing: list[str]) -> None:
         suspect = text if column.dtype.kind != "f" else text[column.isna()]
         wrong = suspect.notna() & cells.numbers(suspect, table.decimal).isna()
         if wrong.any():
+            mark = " with a decimal comma, as the others have" if table.decimal == "," else ""
             raise UsageError(
                 f"{table.cell(name, wrong)} holds {text[wrong.idxmax()][:40]!r}, which is not a "
-                "number; mend it, give it as --missing if it marks a missing value, or narrow "
-                "the table with --exclude or --rows"
+                f"number{mark}; mend it, give it as --missing if it marks a missing value, or "
+                "narrow the table with --exclude or --rows"
             )
     if (infinite := np.isinf(column)).any():
         raise UsageError(
@@ -182,8 +183,7 @@ def _default_outputs(table: Table, frame: pd.DataFrame, free: list[str]) -> list
     words = [
         name
         for name in free
-        if frame[name].dtype.kind != "f"
-        and not frame[name].dropna().head(100).str.fullmatch(r"\W{0,2}\d[\d.,]*\s?\D{0,5}").all()
+        if frame[name].dtype.kind != "f" and cells.share_matching(frame[name], cells.QUANTITY) < 0.3
     ]
     settings = [
         name

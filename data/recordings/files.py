@@ -29,7 +29,9 @@ def file_tables(path: Path, options: ReadOptions) -> dict[str, Table]:
         raise UsageError(
             "it is a folder; name the files in it" if path.is_dir() else "no such file"
         )
-    check_size(path.stat().st_size, "bytes", MAX_BYTES)
+    if not (size := path.stat().st_size):
+        raise UsageError("it is empty")
+    check_size(size, "bytes", MAX_BYTES)
     try:
         match path.suffix.lower():
             case ".xlsx" | ".xlsm":

@@ -7,7 +7,7 @@ import statistics
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, islice, pairwise, zip_longest
+from itertools import accumulate, islice, zip_longest
 
 import pandas as pd
 
@@ -21,8 +21,9 @@ from latentbench.errors import UsageError
 HEAD = 400
 #: "#N/A" and "#DIV/0!" are a spreadsheet's values, not comments.
 COMMENT = r"(?:#|%|//)(?:$|[^A-Z]|[A-Z](?:$|[^A-Z/]))"
+SUMMARY = re.compile(r"(?i)(?:(?:grand )?totals?|sum|mean|average|median|min|max|sd|std\w*)\W*")
 UNIT = re.compile(
-    r"\[.*\]|\(.*\)|[-%1]|[°º].?|(?i:deg\w*|volts?|sec\w*|min|rad|rpm|bar|psi|ppm|a\.?u\.?)"
+    r"\[.*\]|\(.*\)|[-%]|[°º].?|(?i:deg\w*|volts?|sec\w*|min|rad|rpm|bar|psi|ppm|a\.?u\.?)"
     r"|[numcdhkMµμ]?(?:m|s|g|V|A|N|W|J|K|Pa|Hz|Nm|Nmm|N\.mm?|[lL])(?:[/^²³].*)?"
 )
 
@@ -102,24 +103,20 @@ def _first_values(head: list[Row], missing: list[str]) -> int:
         """Words among values are a fault to report, unless the row is like "time, 400, 410"."""
         if not words[r] or not values[r]:
             return not words[r]
-        labels = [i for i in valued if kinds[r][i] == "words"]
-        under_header = any(words[a] and all(head[a][i] for i in valued) for a in range(r)[-1:])
-        numbered = [_whole(head[r][i]) for i in valued if kinds[r][i] == "number"]
-        rising = all(0 <= a < b for a, b in pairwise([0, *(n + 1 for n in numbered)]))
-        spans = len(labels) + values[r] == len(valued)
-        return spans and (under_header or (r == 0 and not rising))
+        under_header = r > 0 and not values[r - 1] and 2 * words[r - 1] > len(valued)
+        labels = pd.to_numeric(pd.Series(head[r]), errors="coerce").dropna()
+        rising = kinds[r][valued[0]] == "words" and (labels.diff().dropna() > 0).all()
+        return under_header or (values[r] >= words[r] and not rising)
 
     start = full[0]
     while start and is_values(start - 1):
         start -= 1
-    # Empty rows, and titles over columns of words, hold no step.
-    while not values[start] and not (start and any(head[start]) and words[start - 1]):
+    # Empty rows, and a title over a column of words, hold no step.
+    while not values[start] and (
+        not any(head[start]) or ("words" in kinds[start] and not any(words[:start]))
+    ):
         start += 1
     return start
-
-
-def _whole(cell: str | None) -> int:
-    return int(cell) if cell and cell.isdecimal() else -1
 
 
 def _is_numbered_header(row: Row, below: list[Row]) -> bool:
@@ -127,7 +124,9 @@ def _is_numbered_header(row: Row, below: list[Row]) -> bool:
     labels = row[1:] if row[0] == "" else row
     if labels != [str(i) for i in range(len(labels))] or not below:
         return False
-    return row[0] == "" or not any(_whole(cell) >= 0 for later in below for cell in later)
+    return row[0] == "" or not any(
+        cell.isdecimal() for later in below for cell in filter(None, later)
+    )
 
 
 def _body(grid: pd.DataFrame, delimiter: str, notes: list[str]) -> pd.DataFrame:
@@ -139,14 +138,16 @@ def _body(grid: pd.DataFrame, delimiter: str, notes: list[str]) -> pd.DataFrame:
     if delimiter and width > 1:
         skipped |= (lengths <= 1) & (first == "")
     filled = (grid.fillna("") != "").sum(axis=1)
-    if filled.median() > 1:
-        for row in grid.index[::-1]:
-            text = grid.loc[row].dropna().sum()
-            if filled[row] > 1 or (filled[row] and cells.kind(text) != "words"):
-                break
-            skipped[row] = True
+    for row in grid.index[:0:-1]:
+        text = next(filter(None, grid.loc[row].dropna()), "")
+        is_remark = filled[row] == 1 and cells.kind(text) == "words" and filled.median() > 1
+        if text and not is_remark and not SUMMARY.fullmatch(text):
+            break
+        skipped[row] = True
     if skipped.any():
-        notes.append(f"skipped {skipped.sum()} blank or comment rows, from row {skipped.idxmax()}")
+        notes.append(
+            f"skipped {skipped.sum()} blank, comment or summary rows, from row {skipped.idxmax()}"
+        )
     uneven = ~skipped & (lengths != width) & (width > 1)
     if delimiter == " " and uneven.any():
         row = uneven.idxmax()
@@ -167,11 +168,16 @@ def _header(above: list[Row], body: pd.DataFrame, delimiter: str, notes: list[st
     used = [i for i in body if 2 * counts[i] > len(body)] or [int(counts.idxmax())]
     block: list[Row] = []
     for row in reversed(above):
+        is_comment = re.match(COMMENT, row[0] or "")
         row = _uncommented(row, delimiter)
         filled = [i for i, cell in enumerate(row) if cell]
         is_title = len(filled) == 1 and filled[0] <= used[0] and (len(used) > 1 or bool(block))
+        # Under several rows of labels, pandas gives the name of the index a row of its own.
+        is_title = is_title and not (not block and CLOCK_NAME.fullmatch(words_of(row[0] or " ")))
         if block and (not filled or is_title or cells.kind(row[0]) == "number"):
             break
+        if is_title and is_comment:
+            continue
         if is_title and (delimiter != "," or len(used) != 2):
             break
         if filled:
@@ -228,7 +234,7 @@ def _names(header: list[Row], body: pd.DataFrame) -> list[str]:
         row
         for depth, row in enumerate(header)
         if not (depth and next(filter(None, row)) in ("ID", "Parent"))
-        and not (depth + 1 < len(header) and _is_units(row))
+        and not (depth == 0 < len(header) - 1 and _is_units(row))
     ]
     names = [label or "" for label in header[0]] if header else [""] * body.shape[1]
     for row in header[1:]:
@@ -241,6 +247,8 @@ def _names(header: list[Row], body: pd.DataFrame) -> list[str]:
                 names[i] = own or ""
             elif label and not (counts[names[i]] == 1 and CLOCK_NAME.fullmatch(words_of(names[i]))):
                 names[i] = f"{label}.{names[i]}"
+    if header and not names[0] and 0 in used:
+        names[0] = "row index"
     return [" ".join(name.split()) for name in names]
 
 

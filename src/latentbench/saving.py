@@ -186,7 +186,7 @@ def _rebuild(node: Any, archive: Any) -> Any:
 
 
 def _instance(cls: Any, state: dict[str, Any]) -> Any:
-    """An object with this state, made without its constructor. A field added since takes its default."""
+    """Made without its constructor. A field that was added since takes its default."""
     if issubclass(cls, tuple):
         needed, defaults = list(cls._fields), cls._field_defaults
     else:

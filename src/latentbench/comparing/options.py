@@ -47,7 +47,7 @@ class CompareOptions:
         sizes = split(self.latent_dim)
         if not all(size.isdecimal() and 1 <= int(size) <= MAX_LATENT_DIM for size in sizes):
             raise UsageError(
-                f"--latent-dim takes whole numbers from 1 to {MAX_LATENT_DIM}, not {','.join(sizes)}"
+                f"--latent-dim takes whole numbers from 1 to {MAX_LATENT_DIM}, not {sizes}"
             )
         return sorted(set(map(int, sizes)))
 
@@ -56,12 +56,8 @@ class CompareOptions:
         try:
             train, validation, test = map(float, split(self.split))
             total = train + validation + test
-            if (
-                train > 0
-                and validation >= 0
-                and test > 0
-                and min(abs(total - 1), abs(total - 100)) < 0.02
-            ):
+            sums_up = min(abs(total - 1), abs(total - 100)) < 0.02
+            if sums_up and train > 0 and validation >= 0 and test > 0:
                 return train / total, validation / total, test / total
         except ValueError:
             pass

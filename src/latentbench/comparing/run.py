@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from latentbench import files, records, resuming, runner
+from latentbench.comparing import exports
 from latentbench.comparing.options import CompareOptions
 from latentbench.comparing.task import RecordingTask
 from latentbench.data.recordings.options import ReadOptions
@@ -18,7 +19,7 @@ from latentbench.data.recordings.recording import Recording, read_with
 from latentbench.errors import UsageError, tell, unknown
 from latentbench.options import RunOptions
 from latentbench.records import Record
-from latentbench.report import scores_frame
+from latentbench.report import formats, scores_frame
 
 
 def compare(source: Any, **options: Any) -> pd.DataFrame:
@@ -48,7 +49,7 @@ def compare_records(
     for note in [*recording.notes, *task.notes]:
         tell(note[0].upper() + note[1:])
     running = dataclasses.replace(running, seeds=running.seeds or 1)
-    tables = {"split": task.split_table()}
+    tables = {"split": exports.split(task.ids, task.stretches)}
     if len(sizes) > 1:
         tables["latent_dims"] = _validate(task, name, sizes, running)
         task.latent_dim = _best_size(tables["latent_dims"], task.tune_by)
@@ -113,9 +114,7 @@ def _best_size(scores: pd.DataFrame, metric: str) -> int:
 def _write_tables(
     tables: dict[str, pd.DataFrame], found: list[Record], results: Path, reports: Path
 ) -> None:
-    from latentbench.report.formats import csv_text
-
-    for name in ("forecasts", "latents", "channels"):
+    for name in ("forecasts", "latents"):
         parts = {
             (record.model, record.seed): pd.read_parquet(path)
             for record in found
@@ -127,9 +126,9 @@ def _write_tables(
         if parts:
             tables[name] = pd.concat(parts, names=["model", "seed"]).reset_index(["model", "seed"])
     with files.locked(reports):
-        for name in ("split", "latent_dims", "forecasts", "latents", "channels"):
+        for name in ("split", "latent_dims", "forecasts", "latents"):
             if name in tables:
-                files.write_atomically(reports / f"{name}.csv", csv_text(tables[name]).encode())
+                files.write_atomically(reports / f"{name}.csv", formats.csv(tables[name]).encode())
             else:
                 (reports / f"{name}.csv").unlink(missing_ok=True)
     tell(f"Beside it: {', '.join(f'{name}.csv' for name in tables)}")

@@ -32,32 +32,22 @@ class Stretches:
     def __len__(self) -> int:
         return len(self.sequence)
 
-    def lead(self, context: int) -> Int[np.ndarray, " n"]:
-        """How many earlier steps each stretch can be given as the past of its first forecast."""
-        return np.minimum(self.start, context)
+    @property
+    def lengths(self) -> Int[np.ndarray, " n"]:
+        return self.stop - self.start
 
-    def cut(self, whole: Split, context: int = 0, steps: int = 0) -> Split:
-        """The stretches, each led by its context, padded to at least so many steps.
-
-        The context belongs to another part, so its truth is left out.
-        """
-        begin = self.start - self.lead(context)
-        lengths = self.stop - begin
-        at = np.minimum(
-            begin[:, None] + np.arange(max(steps, lengths.max())), self.stop[:, None] - 1
-        )
-        rows, data = self.sequence[:, None], whole.data
-        cut = Sequences(data.observations[rows, at], lengths, data.inputs[rows, at])
-        if whole.truth is None:
-            return Split(cut)
-        is_own = at >= self.start[:, None]
-        return Split(cut, np.where(is_own[..., None], whole.truth[rows, at], np.nan))
+    def cut(self, whole: Split, steps: int = 0) -> Split:
+        """A copy of the stretches, padded to at least so many steps."""
+        offsets = np.arange(max(steps, self.lengths.max()))
+        at = self.sequence[:, None], np.minimum(self.start[:, None] + offsets, whole.data.steps - 1)
+        data = Sequences(whole.data.observations[at], self.lengths, whole.data.inputs[at])
+        return Split(data, None if whole.truth is None else whole.truth[at])
 
 
 def divide(
     lengths: Int[np.ndarray, " N"], ids: list[str], options: CompareOptions
 ) -> tuple[dict[str, Stretches], str]:
-    """The parts that are not empty, and the split in words. No seed changes it."""
+    """The parts that are not empty, and whether by "time" or "sequence". No seed changes it."""
     count, shares = len(lengths), np.array(options.shares)
     named = np.isin(ids, match(options.test, ids, "sequence"))
     many = count >= MANY_SEQUENCES
@@ -78,9 +68,7 @@ def divide(
             f"split by {by}, {count} sequences of {lengths.sum()} steps in all leave nothing to "
             f"{absent[0]} on; give more data, or change --split, --split-by or --test"
         )
-    counts = {p: (s.stop - s.start).sum() if by == "time" else len(s) for p, s in parts.items()}
-    listing = ", ".join(f"{n} to {part.replace('ion', 'e')}" for part, n in counts.items())
-    return parts, f"Split by {by}: {'steps' if by == 'time' else 'sequences'}, {listing}."
+    return parts, by
 
 
 def _assign(named: np.ndarray, shares: np.ndarray) -> Int[np.ndarray, " N"]:
