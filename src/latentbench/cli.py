@@ -58,10 +58,10 @@ def report(
     plugins
         A Python file whose tasks declare claims or figures. Repeatable.
     """
-    from latentbench import files, records, registry
+    from latentbench import collecting, files, registry
     from latentbench.report import write_report
 
-    sources = records.read_sources(results)
+    sources = collecting.collect(results)
     with registry.plugins(plugins), files.locked(reports):
         write_report(sources, reports, tasks=tasks, models=models, metrics=metrics)
     tell(f"Report: {reports / 'index.html'}")

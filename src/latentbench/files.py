@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib
 import os
 import re
 import uuid
@@ -16,6 +17,10 @@ from latentbench.errors import UsageError
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("latentbench")
+
+
+def package_folder(package: str) -> Path:
+    return Path(str(importlib.import_module(package).__file__)).parent
 
 
 def safe_name(name: str) -> str:

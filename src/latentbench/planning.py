@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentbench import fingerprints, records, registry, settings, sources
@@ -20,6 +18,10 @@ if TYPE_CHECKING:
     from latentbench.task import Task
 
 
+#: The module that poses problems and draws keys, on which every score depends.
+_HARNESS = "latentbench.cell"
+
+
 class Plan:
     """The tasks and rows that the options select. Every name is checked before any work."""
 
@@ -29,6 +31,7 @@ class Plan:
         #: The reason, for each task whose outside data is absent.
         self.unavailable: dict[str, str] = {}
         self._packer = Packer()
+        self._harness = str(sources.digest_now(_HARNESS))
         self._parcels: dict[str, Parcel] = {}
 
     def __iter__(self) -> Iterator[tuple[str, Task, Row]]:
@@ -62,7 +65,9 @@ class Plan:
             status="failed",
             settings=records.plain(settings.of(model)),
             budget_share=share,
-            fingerprint=fingerprints.combine(_harness(), code, share, role),
+            fingerprint=fingerprints.combine(self._harness, code, share, role),
+            code=sources.manifest(parcels[0].sources | parcels[1].sources)
+            | {_HARNESS: self._harness},
             **fields,
         )
         return record, *parcels
@@ -93,13 +98,6 @@ def cells_of_run(plan: Plan, options: RunOptions) -> list[Cell]:
                 Cell(record, task_parcel, model_parcel, path, keep_model=options.keep_models)
             )
     return cells
-
-
-@functools.cache
-def _harness() -> str:
-    """The digest of the module that poses problems and draws keys."""
-    path = Path(__file__).with_name("cell.py")
-    return sources.digest(sources.Source(path.read_text(encoding="utf-8"), str(path), None))
 
 
 def _select_tasks(options: CellOptions, quick: bool) -> dict[str, Task]:

@@ -3,13 +3,12 @@
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from latentbench.errors import UsageError, tell
-from latentbench.files import safe_name, write_atomically
+from latentbench.files import package_folder, safe_name, write_atomically
 
 FORMAT = 1
 _FORMAT_KEY = "latentbench_record"
@@ -50,6 +49,10 @@ class Record:
     budget_share: float = 1.0
     #: Seconds beside those in `scores`: "fit_wall_s", "score_cpu_s" and "score_compile_s".
     times: dict[str, float] = field(default_factory=dict)
+    #: The digest of each source file behind the cell, as `sources.manifest` gives them.
+    code: dict[str, str] = field(default_factory=dict)
+    #: Whether one of those files has changed since. It is found on reading, and never stored.
+    stale: bool = False
 
 
 class Damaged(Exception):
@@ -57,9 +60,7 @@ class Damaged(Exception):
 
 
 def published_folder() -> Path:
-    import latentbench.published
-
-    return Path(latentbench.published.__file__).parent
+    return package_folder("latentbench.published")
 
 
 def path_of(folder: Path, record: Record) -> Path:
@@ -69,6 +70,7 @@ def path_of(folder: Path, record: Record) -> Path:
 
 def write(path: Path, record: Record) -> None:
     fields = {_FORMAT_KEY: FORMAT, **plain(vars(record))}
+    del fields["stale"]
     lines = (
         f"{json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}"
         for name, value in fields.items()
@@ -111,22 +113,6 @@ def read_folder(folder: str | Path) -> list[Record]:
             except Damaged as error:
                 tell(f"Skipped: {error}.")
     return found
-
-
-def read_sources(names: Sequence[str]) -> dict[str, list[Record]]:
-    """The records of each folder that `report --results` names, or of the default ones."""
-    if names:
-        return {
-            name: read_folder(
-                published_folder() if name == "published" else Path(name).expanduser()
-            )
-            for name in names
-        }
-    own = read_folder("results") if Path("results").is_dir() else []
-    full = [record for record in own if record.budget == "full"]
-    if own and not full:
-        tell("Your records are all quick ones: see them with `--results results`.")
-    return read_sources(["published"]) | ({"results": full} if full else {})
 
 
 def plain(value: Any) -> Any:

@@ -180,9 +180,7 @@ def _convert(given: Any, annotation: Any) -> Any:
 
 
 def shipped_folder() -> Path:
-    import latentbench.benchmarks
-
-    return Path(latentbench.benchmarks.__file__).parent / "settings"
+    return files.package_folder("latentbench.benchmarks") / "settings"
 
 
 def choices_file(folder: Path, task: str) -> Path:

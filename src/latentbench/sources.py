@@ -18,13 +18,25 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 #: Code that a model or task may import, but on which no score depends.
 _BYSTANDERS = tuple(
     f"latentbench.{name}."
-    for name in ("cli", "errors", "options", "records", "registry", "report", "runner")
+    for name in (
+        "cli",
+        "declarations",
+        "errors",
+        "options",
+        "records",
+        "registry",
+        "report",
+        "runner",
+    )
 )
+#: The attributes by which a task speaks to the report.
+_FOR_THE_REPORT = ("claims", "figures", "published")
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,7 @@ def imported_by(roots: Iterable[str]) -> dict[str, Source]:
         parent, top = name.rpartition(".")[0], name.partition(".")[0]
         if name == "latentbench":
             queue.append("latentbench.contract")
-        elif (top in own or is_users(top)) and (source := _read(name)):
+        elif (top in own or is_users(top)) and (source := read(name)):
             found[name] = source
             queue += [parent] if parent else []
             package = parent if source.folders is None else name
@@ -62,6 +74,21 @@ def imported_by(roots: Iterable[str]) -> dict[str, Source]:
 def digest(source: Source) -> str:
     """A digest that comments, docstrings, layout and the version of Python do not change."""
     return _analyse(source.text, source.file)[0]
+
+
+def manifest(code: Mapping[str, Source]) -> dict[str, str]:
+    """Short digests, by module for the package's own code and by file for anyone else's."""
+    return {
+        name if name.startswith("latentbench.") else source.file: digest(source)[:12]
+        for name, source in sorted(code.items())
+        if source.text
+    }
+
+
+def digest_now(entry: str) -> str | None:
+    """What `manifest` would hold for one of its keys today; None if that code is not here."""
+    source = _from_file(entry, None) if entry.endswith(".py") else read(entry)
+    return None if source is None else digest(source)[:12]
 
 
 def is_users(module: str) -> bool:
@@ -114,7 +141,7 @@ def _spec(name: str) -> importlib.machinery.ModuleSpec | None:
     return importlib.machinery.PathFinder.find_spec(last, list(package.submodule_search_locations))
 
 
-def _read(name: str) -> Source | None:
+def read(name: str) -> Source | None:
     spec = _spec(name)
     if spec is None:
         return None
@@ -122,20 +149,25 @@ def _read(name: str) -> Source | None:
     folders = None if locations is None else tuple(locations)
     if spec.origin is None:
         return Source("", name, folders)
-    if not spec.origin.endswith(".py") or not Path(spec.origin).is_file():
+    return _from_file(spec.origin, folders)
+
+
+def _from_file(file: str, folders: tuple[str, ...] | None) -> Source | None:
+    if not file.endswith(".py") or not Path(file).is_file():
         return None
-    return Source(
-        importlib.util.decode_source(Path(spec.origin).read_bytes()), spec.origin, folders
-    )
+    return Source(importlib.util.decode_source(Path(file).read_bytes()), file, folders)
 
 
 @functools.cache
 def _analyse(text: str, file: str) -> tuple[str, tuple[str, ...]]:
     """A file's digest, and every name that it may import as a module."""
     imports: list[str] = []
+    declares = "latentbench.declarations" in text
 
     def tokens(node: Any) -> Iterator[str]:
         match node:
+            case ast.Module() | ast.ClassDef() if declares:
+                node.body = [part for part in node.body if not _for_the_report(part)]
             case ast.Expr(value=ast.Constant(value=str())):
                 return
             case ast.If(test=ast.Name(id="TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING")):
@@ -174,7 +206,19 @@ def _analyse(text: str, file: str) -> tuple[str, tuple[str, ...]]:
     return hashlib.sha256(text.encode()).hexdigest(), tuple(imports)
 
 
-class Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+def _for_the_report(node: Any) -> bool:
+    """Whether this is a task's declaration of claims or figures, or a function that draws one."""
+    match node:
+        case ast.ImportFrom(module="latentbench.declarations"):
+            return True
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return name in _FOR_THE_REPORT
+        case ast.FunctionDef(args=ast.arguments(args=arguments)):
+            return any(getattr(each.annotation, "id", "") == "Canvas" for each in arguments)
+    return False
+
+
+class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Imports modules from the text that a worker was sent."""
 
     def __init__(self) -> None:
@@ -195,14 +239,9 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
         spec.submodule_search_locations, spec.has_location = folders, True
         return spec
 
-    def get_filename(self, fullname: str | None = None) -> str:
-        return self.sources[str(fullname)].file
-
     def get_source(self, fullname: str) -> str:
         return self.sources[fullname].text
 
-    def get_code(self, fullname: str) -> Any:
-        return self.source_to_code(self.get_source(fullname), self.get_filename(fullname))
-
-    def get_data(self, path: str) -> bytes:
-        return Path(path).read_bytes()
+    def exec_module(self, module: ModuleType) -> None:
+        source = self.sources[module.__name__]
+        exec(compile(source.text, source.file, "exec", dont_inherit=True), vars(module))

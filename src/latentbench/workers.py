@@ -200,4 +200,4 @@ def _run(cell: Cell) -> tuple[Outcome, bool, bool]:
 
     outcome = fit_and_score(cell, on_progress)
     sys.stdout.flush()
-    return outcome, by_import, bool(imported.changes())
+    return outcome, by_import, bool(imported.changes().jax)

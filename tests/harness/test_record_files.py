@@ -10,7 +10,7 @@ from harness_tools import fits, in_empty_folder, run  # noqa: F401
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latentbench import files, records
+from latentbench import collecting, files, records
 from latentbench.errors import UsageError
 
 FORMAT_1 = Path(__file__).with_name("record-format-1.json")
@@ -86,7 +86,7 @@ def test_the_published_part_of_a_folder_is_not_the_users():
 def test_the_default_sources_leave_out_quick_records():
     run(quick=True)
     run(seeds=1)
-    sources = records.read_sources([])
+    sources = collecting.collect([])
     assert list(sources) == ["published", "results"]
     assert [record.budget for record in sources["results"]] == ["full"]
 

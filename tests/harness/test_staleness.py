@@ -8,7 +8,7 @@ import pytest
 from harness_tools import TOY, fits, in_empty_folder, run  # noqa: F401
 
 import latentbench as lb
-from latentbench import fingerprints, records, registry, sources
+from latentbench import collecting, fingerprints, records, registry, sources
 
 MODEL = '''
 """A plugin."""
@@ -78,6 +78,33 @@ def test_stale_seeds_outside_the_run_leave_the_folder_too(plugin):
     left = [(record.model, record.seed) for record in records.read_folder("results")]
     assert left == [("guess", 0), ("guess", 1), ("guess", 2), ("mine", 0)]
     assert len(list(Path("results").rglob("*.stale"))) == 3
+
+
+def test_a_report_made_after_an_edit_knows_what_is_stale(plugin):
+    def stale():
+        return [
+            record.model for record in collecting.collect(["results"])["results"] if record.stale
+        ]
+
+    plugin()
+    assert stale() == []
+    edit("helpers/deep.py", "1", "2")
+    assert stale() == ["mine"]
+    plugin()
+    assert stale() == []
+
+
+def test_a_tasks_claims_and_figures_are_no_part_of_its_scores():
+    kink = sources.read("latentbench.benchmarks.kink")
+
+    def changes(old, new):
+        assert old in kink.text
+        edited = dataclasses.replace(kink, text=kink.text.replace(old, new))
+        return sources.digest(edited) != sources.digest(kink)
+
+    assert not changes("kink-calibration", "another-name")
+    assert not changes("canvas.grid(", "canvas.other(")
+    assert changes("TIMED_LENGTHS = (", "TIMED_LENGTHS = (1, ")
 
 
 def test_reordered_options_and_more_seeds_refit_nothing():
