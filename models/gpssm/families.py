@@ -140,10 +140,12 @@ class Terms(NamedTuple):
         return weight * (self.expected_log_lik - self.transition_kl - self.kl_x1) - self.kl_u
 
 
-def evidence(noises: Noises, batch: Batch) -> tuple[Potentials, Float[Array, " N"]]:
+def evidence(
+    noises: Noises, observations: Float[Array, "T N P"]
+) -> tuple[Potentials, Float[Array, " N"]]:
     """The likelihood as a function of the state, so that no trajectory pays for P outputs."""
     noise = jnp.exp(noises.log_observation)
-    return emission_potentials(noises.matrix, noises.offset, noise, batch.observations)
+    return emission_potentials(noises.matrix, noises.offset, noise, observations)
 
 
 def for_each(samples: int, a: Float[Array, "T N ..."]) -> Float[Array, "T B ..."]:
@@ -161,7 +163,7 @@ def bound(
     drive = Drive(pushes[0], each(q.a), pushes[1:], each(batch.inputs), draws.f)
     path, squares = family.draw(model.gp, drive, each(q.b[1:]), draws.u)
 
-    (precision, shift), constant = evidence(model.noises, batch)
+    (precision, shift), constant = evidence(model.noises, batch.observations)
     exponents = path.states * (each(shift) - matvec(each(precision), path.states) / 2)
     expected_log_lik = constant.sum() + exponents.sum() / samples
 

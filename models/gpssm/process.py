@@ -85,6 +85,22 @@ class SparseGP(eqx.Module):
     #: `prior.whitener()`, kept so that a step factorises each Gram matrix once.
     whitener: Float[Array, "D M M"]
 
+    @staticmethod
+    def regression(
+        prior: Prior,
+        mean_function: Affine,
+        points: Float[Array, "n E"],
+        residuals: Float[Array, "n D"],
+        noise: Float[Array, " D"],
+    ) -> SparseGP:
+        """The best q(u) given noisy values of f − m at known points (Titsias 2009)."""
+        whitener = prior.whitener()
+        features = whitener @ prior.covariance(prior.inducing, points)
+        scaled = features / noise[:, None, None]
+        root = inverse_cholesky(jnp.eye(len(prior.inducing))[None] + scaled @ features.mT).mT
+        mean = root @ (root.mT @ (scaled @ residuals.T[..., None]))
+        return SparseGP(prior, mean_function, mean[..., 0], root, whitener)
+
     def marginal(self) -> Moments:
         """f with u integrated out."""
         spread = self.root.mT @ self.whitener
