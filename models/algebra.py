@@ -58,6 +58,28 @@ def sandwich(a: Matrices, middle: Matrices) -> Matrices:
     return matmul(matmul(a, middle), a.mT)
 
 
+def sweep(
+    a: Float[Array, "n n batch"], count: int
+) -> tuple[Float[Array, "n n batch"], Float[Array, "count n batch"], Float[Array, "count 1 batch"]]:
+    """Goodnight's (1979) sweep of the first `count` pivots, with the batch last to vectorise it.
+
+    It turns the symmetric [[J, h], [h', c]] into [[−J⁻¹, J⁻¹h], [h'J⁻¹, c − h'J⁻¹h]]. Also returned
+    are each pivot, and its row when it was reached: regression weights before the diagonal, −1 on
+    it, and a Schur complement after it.
+    """
+    index = jnp.arange(len(a))[:, None]
+
+    def eliminate(a: Array, k: Array) -> tuple[Array, tuple[Array, Array]]:
+        pivot = a[k, k][None]
+        row = jnp.where(index == k, -1, a[k])
+        kept = jnp.where((index == k)[None] | (index == k)[:, None], 0, a)
+        return kept - row[:, None] * (row / pivot)[None], (row, pivot)
+
+    order = jnp.arange(count, dtype="uint32")
+    swept, (rows, pivots) = jax.lax.scan(eliminate, a, order, unroll=count <= _UNROLLED_SWEEP)
+    return swept, rows, pivots
+
+
 class _Factors(NamedTuple):
     inverse: Matrices
     log_det: Scalars
@@ -75,23 +97,10 @@ def _factorise(a: Matrices) -> _Factors:
         log_det = 2 * jnp.log(jnp.linalg.diagonal(chol)).sum(-1)
         return _Factors(root.mT @ root, log_det, chol, root)
 
-    # Goodnight's (1979) sweep operator, with the batch last so that it vectorises. When pivot k
-    # is reached, row k holds regression weights before the diagonal and a Schur complement after.
-    index = jnp.arange(size)[:, None]
-
-    def sweep(a: Array, k: Array) -> tuple[Array, tuple[Array, Array]]:
-        pivot = a[k, k][None]
-        row = jnp.where(index == k, -1, a[k])
-        kept = jnp.where((index == k)[None] | (index == k)[:, None], 0, a)
-        return kept - row[:, None] * (row / pivot)[None], (row, pivot)
-
     def batch_first(x: Array) -> Array:
         return jnp.moveaxis(x, -1, 0).reshape(a.shape[:-2] + x.shape[:-1])
 
-    batch_last = jnp.moveaxis(a.reshape(-1, size, size), 0, -1)
-    swept, (rows, pivots) = jax.lax.scan(
-        sweep, batch_last, jnp.arange(size, dtype="uint32"), unroll=size <= _UNROLLED_SWEEP
-    )
+    swept, rows, pivots = sweep(jnp.moveaxis(a.reshape(-1, size, size), 0, -1), size)
     scaled = batch_first(rows * jax.lax.rsqrt(pivots))
     chol = jnp.triu(scaled, 1).mT + identity_like(a) * batch_first(jnp.sqrt(pivots))
     log_det = batch_first(jnp.log(pivots).sum((0, 1)))

@@ -15,6 +15,7 @@ from latentbench.models.algebra import invert, log_partition
 from latentbench.models.chain import Chain, Potentials
 from latentbench.models.neural.amortised import Amortised
 from latentbench.models.neural.frames import Frames
+from latentbench.models.neural.pairs import pairwise_log_partition
 from latentbench.models.neural.parts import Covariance, FactorEncoder, FittedAmortised
 from latentbench.models.neural.read_out import fit_decoder
 from latentbench.registry import register_model
@@ -46,8 +47,8 @@ def free_energy(prior: Chain, factors: Potentials, shown: Bool[Array, "T #N"], e
     smoothed = chain.marginals(posterior.chain)
     q, p = smoothed.natural(), chain.marginals(prior).natural()
 
-    with_q = _against_every_factor(q, factors)
-    g = with_q - _against_every_factor(p, factors)
+    with_q = pairwise_log_partition(q, factors)
+    g = with_q - pairwise_log_partition(p, factors)
     # A missing frame leaves the mixture; its own row, which is dropped below, stays finite.
     in_mixture = shown[:, None, :] | ~shown[:, :, None]
     log_gamma = _own(g) - jax.nn.logsumexp(jnp.where(in_mixture, g, -jnp.inf), axis=-1)
@@ -58,11 +59,6 @@ def free_energy(prior: Chain, factors: Potentials, shown: Bool[Array, "T #N"], e
     else:
         kl_q_prior = chain.posterior_kl(posterior, smoothed, potentials)
     return Terms(jnp.sum(shown * log_gamma), jnp.sum(shown * kl_q_fhat), kl_q_prior.sum())
-
-
-def _against_every_factor(gaussian: Potentials, factors: Potentials) -> Float[Array, "T #N N"]:
-    """Φ(gaussian_nt + factor_mt) for every n and m."""
-    return log_partition(*jax.tree.map(lambda a, f: a[:, :, None] + f[:, None], gaussian, factors))
 
 
 def _own(pairs: Float[Array, "T N N"]) -> Float[Array, "T N"]:

@@ -165,14 +165,25 @@ class Amortised(abc.ABC):
         return preprocessing, best["prior"], best["networks"]
 
 
-def elbo(
-    networks: tuple[Encoder, Decoder], prior: Chain, clean: Frames, seen: Frames, key: PRNGKeyArray
-) -> Float[Array, ""]:
+class Elbo(eqx.Module):
     """E_q log p(y | z) − KL(q ‖ prior), by one sample. Masked frames are reconstructed too."""
-    encoder, decoder = networks
-    shape = (*clean.values.shape[:2], prior.offset.shape[-1])
-    latents, kl = encoder.sample_with_kl(prior, seen, jax.random.normal(key, shape, jnp.float32))
-    return decoder.log_likelihood(latents, clean) - kl.sum()
+
+    fixed_sd: Float[np.ndarray, ""]
+
+    def __call__(
+        self,
+        networks: tuple[Encoder, Decoder],
+        prior: Chain,
+        clean: Frames,
+        seen: Frames,
+        key: PRNGKeyArray,
+    ) -> Float[Array, ""]:
+        encoder, decoder = networks
+        noise = jax.random.normal(
+            key, (*clean.values.shape[:2], prior.offset.shape[-1]), jnp.float32
+        )
+        latents, kl = encoder.sample_with_kl(prior, seen, noise)
+        return decoder.log_likelihood(latents, clean, self.fixed_sd) - kl.sum()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,6 +192,8 @@ class Autoencoder(Amortised):
 
     #: The number of successive frames of each sequence that training hides from the encoder.
     mask: int = 0
+    #: The likelihood's standard deviation, relative to the data's; 0 learns it.
+    output_sd: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -196,6 +209,10 @@ class Autoencoder(Amortised):
         rng = numpy_rng(start_key)
         networks = self.encoder(problem, rng), self.decoder(problem, rng)
         preprocessing, prior, networks = self.maximise(
-            elbo, networks, problem, mask=self.mask, key=train_key
+            Elbo(np.array(self.output_sd, np.float32)),
+            networks,
+            problem,
+            mask=self.mask,
+            key=train_key,
         )
         return FittedAmortised(preprocessing, prior, *networks)

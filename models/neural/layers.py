@@ -55,12 +55,15 @@ class Triangle(eqx.Module):
         """The float64 factor L, and log det L L'. Zeros give the identity."""
         # The soft limit keeps each scale between e⁻⁸ and e⁸, where the smoother is accurate.
         log_scale = 8 * jnp.tanh(free[..., : self.size] / 8)
-        unit = jnp.expand_dims(jnp.eye(self.size, dtype=free.dtype), range(free.ndim - 1))
-        if not self.diagonal:
-            # A product with a 0/1 matrix places the entries: a scatter's gradient is far slower.
-            places = np.eye(self.size**2, dtype=free.dtype)[np.tri(self.size, k=-1).ravel() > 0]
-            unit = unit + (free[..., self.size :] @ places).reshape(*log_scale.shape, self.size)
-        factor = unit * jnp.exp(log_scale)[..., None, :]
+        rows, columns = np.tril_indices(0 if self.diagonal else self.size, -1)
+        rows, columns = (np.r_[: self.size, index] for index in (rows, columns))
+        # Products with 0/1 matrices move the entries: a scatter's gradient is far slower.
+        scales = jnp.exp(log_scale) @ np.eye(self.size, dtype=free.dtype)[:, columns]
+        entries = scales * jnp.where(
+            jnp.expand_dims(rows == columns, range(free.ndim - 1)), 1, free
+        )
+        places = np.eye(self.size**2, dtype=free.dtype)[rows * self.size + columns]
+        factor = (entries @ places).reshape(*log_scale.shape, self.size)
         return factor.astype(float), 2 * log_scale.astype(float).sum(-1)
 
 
@@ -108,9 +111,8 @@ class TemporalConvolutions(eqx.Module):
         self, x: Float[Array, "T N inputs"], within: Bool[Array, "T #N"]
     ) -> Float[Array, "T N outputs"]:
         for layer in self.layers:
-            weight = layer.weight.reshape(-1, x.shape[-1], layer.weight.shape[-1])
-            x = jax.lax.conv_general_dilated(
-                x * within[..., None], weight, (1,), "SAME", dimension_numbers=("WNC", "WIO", "WNC")
-            )
-            x = jax.nn.relu(x + layer.bias[None, None])
+            # As one matrix product: XLA's own convolution is thirty times slower on a CPU.
+            steps, kernel = len(x), len(layer.weight) // x.shape[-1]
+            x = jnp.pad(x * within[..., None], (((kernel - 1) // 2, kernel // 2), (0, 0), (0, 0)))
+            x = jax.nn.relu(layer(jnp.concatenate([x[k : k + steps] for k in range(kernel)], -1)))
         return self.read_out(x)

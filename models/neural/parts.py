@@ -39,7 +39,7 @@ class Encoder(eqx.Module):
 class FactorEncoder(Encoder):
     """One Gaussian factor on z for each frame; the posterior is then the exact smoother.
 
-    A factor's covariance is `shared` by all frames, or is a `diagonal` or `full` function of its own.
+    A factor's covariance is `shared` by all frames, or a `diagonal` or `full` function of its own.
     """
 
     network: MLP | ConvEncoder
@@ -81,11 +81,21 @@ class Decoder(eqx.Module):
     def __call__(self, latents: Float[Array, "... K"]) -> Float[Array, "... P"]:
         return self.network(latents.astype(jnp.float32))
 
-    def log_likelihood(self, latents: Float[Array, "T N K"], frames: Frames) -> Float[Array, ""]:
+    def log_likelihood(
+        self, latents: Float[Array, "T N K"], frames: Frames, fixed_sd: float | Array = 0.0
+    ) -> Float[Array, ""]:
+        """With a `fixed_sd`, the learned variance still follows the errors, for the forecasts."""
         observed = frames.observed.reshape(-1, frames.observed.shape[-1])
         error = (self(latents) - frames.values).reshape(len(observed), -1)
         squares, count = jnp.sum(observed * error**2, 0), observed.sum(0, dtype=jnp.float32)
-        return -jnp.sum(squares / self.variance + count * jnp.log(2 * np.pi * self.variance)) / 2
+
+        def density(squares: Array, variance: Array) -> Array:
+            return -jnp.sum(squares / variance + count * jnp.log(2 * np.pi * variance)) / 2
+
+        held = jax.lax.stop_gradient
+        variance = jnp.where(fixed_sd > 0, fixed_sd**2, held(self.variance))
+        follow = density(held(squares), self.variance)
+        return density(squares, variance) + (follow - held(follow))
 
 
 def smoothed(prior: Prior, encoder: Encoder, frames: Frames) -> Marginals:
