@@ -42,7 +42,8 @@ def draw_calibration(canvas: Canvas, entries: Sequence[Entry]) -> None:
         axes.plot(x, mean, color=canvas.colour(entry), linewidth=1.5)
         band = mean - 1.645 * sd, mean + 1.645 * sd
         axes.fill_between(x, *band, color=canvas.colour(entry), alpha=0.3, linewidth=0)
-        axes.set(xlim=(x[0], x[-1]), ylim=(-5, 3), xlabel="state", ylabel="next state")
+        axes.set(xlim=(x[0], x[-1]), ylim=(-5.5, 3), yticks=(-4, -2, 0, 2))
+        axes.set(xlabel="state", ylabel="next state")
 
 
 def draw_cost(canvas: Canvas, entries: Sequence[Entry]) -> None:

@@ -37,9 +37,19 @@ def only_rp_lds(metrics: tuple[str, ...]) -> tuple[Decodes, ...]:
     return tuple(Decodes(model, metrics, model == "rp-lds") for model in papers.NETWORK_MODELS)
 
 
-def draw_frames(task: Task, canvas: Canvas) -> None:
-    """Frames 0, 10, ..., 40 of some training sequences, a sequence to a column."""
-    frames = task.make(0).train.data.observations[:8, 0:41:10]
+def _film(count: int, paint: Painter, rng: np.random.Generator) -> Split:
+    # The motion is drawn first, so a seed gives the same motion over every background.
+    states = video.swing(count, STEPS, rng)
+    frames = np.empty((count, STEPS, video.SIDE, video.SIDE))
+    for n, angles in enumerate(states[..., 0]):
+        frames[n] = paint(video.rod(angles), rng)
+    return Split(Sequences(frames), states)
+
+
+def draw_frames(task: Video, canvas: Canvas) -> None:
+    """Frames 0, 10, ..., 40 of some random sequences, a sequence to a column."""
+    films = _film(8, task.painters()[0], np.random.default_rng(0))
+    frames = films.data.observations[:, 0:41:10]
     framed = np.pad(frames, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=1)
     side = framed.shape[-1]
     (axes,) = canvas.grid(1, 1, panel=(4.8, 3.0), left=0.55, top=0.1)
@@ -66,17 +76,8 @@ class Video(Task):
 
     def make(self, seed: int) -> Dataset:
         streams = np.random.default_rng(seed).spawn(3)
-        train, validation, test = map(self._film, papers.RP_LDS_COUNTS, self.painters(), streams)
+        train, validation, test = map(_film, papers.RP_LDS_COUNTS, self.painters(), streams)
         return Dataset(train, validation, test, latent_dim=3)
-
-    @staticmethod
-    def _film(count: int, paint: Painter, rng: np.random.Generator) -> Split:
-        # The motion is drawn first, so a seed gives the same motion over every background.
-        states = video.swing(count, STEPS, rng)
-        frames = np.empty((count, STEPS, video.SIDE, video.SIDE))
-        for n, angles in enumerate(states[..., 0]):
-            frames[n] = paint(video.rod(angles), rng)
-        return Split(Sequences(frames), states)
 
     def targets(self, truth: Float[np.ndarray, "N T 2"]) -> Float[np.ndarray, "N T 3"]:
         return np.concatenate([truth, np.sin(truth[..., :1])], axis=-1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,12 +25,22 @@ def draw_roll(canvas: Canvas, entries: Sequence[Entry]) -> None:
     states = 10 * np.arctanh(rng.uniform(-1, 1, (2000, 2)))
     clean = system.emit(states)
     clouds = {"without noise": clean, "with noise": rng.normal(clean, np.sqrt(system.noise))}
-    layout = {"panel": (2.6, 2.6), "gap": (0.4, 0), "left": 0.1, "right": 0.45, "bottom": 0.25}
+    layout: dict[str, Any] = {
+        "panel": (2.5, 2.5),
+        "gap": (0.4, 0),
+        "left": 0.1,
+        "right": 0.4,
+        "bottom": 0.2,
+    }
     for axes, title in zip(canvas.grid(1, 2, projection="3d", **layout), clouds, strict=True):
         axes.scatter(*clouds[title].T, c=np.tanh(states[:, 0] / 10), cmap="viridis", s=3, lw=0)
         axes.set(title=title, xlabel="output 1", ylabel="output 2", zlabel="output 3")
-        axes.set(xlim=(-1, 1), ylim=(-1, 1), zlim=(0, 1))
-        axes.view_init(elev=55)
+        axes.set(xticks=(-1, 0, 1), yticks=(-1, 0, 1), zticks=(0, 1))
+        axes.set(xlim=(-1.1, 1.1), ylim=(-1.1, 1.1), zlim=(0, 1))
+        axes.tick_params(pad=-3)
+        axes.xaxis.labelpad = axes.yaxis.labelpad = axes.zaxis.labelpad = -7
+        axes.set_box_aspect((1, 1, 0.5), zoom=0.85)
+        axes.view_init(elev=60)
 
 
 @register_task("swiss-roll")

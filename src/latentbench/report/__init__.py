@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from latentbench import registry
-from latentbench.errors import UsageError
+from latentbench.errors import UsageError, unknown
 from latentbench.files import writing
 from latentbench.records import Record
 from latentbench.report import formats, frames, results, statistics, tables, verdicts
@@ -36,8 +35,8 @@ def write_report(
 ) -> Path:
     """Write the report of records by their source's name, and return the path of its page.
 
-    Other sources overlay the one named "published". A folder of that name gets no figure that
-    shows outside data. Selecting a model selects its variants too.
+    Other sources overlay the one named "published". Nothing under a folder of that name shows
+    outside data. Selecting a model selects its variants too.
     """
     from latentbench.report import gallery, page
 
@@ -55,7 +54,7 @@ def write_report(
     by_task = {section.name: tables.of_task(section) for section in sections}
     for name, table in tables.beside_published(sections).items():
         by_task[name].append(table)
-    public = results.PUBLISHED in (folder.name, folder.resolve().name)
+    public = results.PUBLISHED in (folder.name, *folder.resolve().parts)
     pictures = gallery.draw_all(sections, ranking, public=public)
 
     texts = {
@@ -101,9 +100,8 @@ def _select(
         ("model", models, {name for record in every for name in names(record)}),
         ("metric", metrics, {name for r in every for name in (*r.scores, *r.not_applicable)}),
     ):
-        for name in sorted(set(asked) - known) if every else ():
-            nearest = ", ".join(difflib.get_close_matches(name, sorted(known), cutoff=0))
-            raise UsageError(f"no record has the {kind} {name!r}; the nearest are {nearest}")
+        if every and (missing := set(asked) - known):
+            raise unknown(f"recorded {kind}", min(missing), known)
     return {
         source: [
             record

@@ -22,7 +22,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 
 from latentbench.report.results import Entry
-from latentbench.report.tables import key_to_marks
+from latentbench.report.tables import FEWER_SEEDS, key_to_marks
 
 FONT_SIZE, LINE_HEIGHT, DPI = 8, 0.16, 150
 STYLE = seaborn.axes_style("ticks") | {
@@ -37,12 +37,11 @@ STYLE = seaborn.axes_style("ticks") | {
     "axes.formatter.limits": (-4, 5),
     "xtick.major.size": 2.5,
     "ytick.major.size": 2.5,
+    "text.hinting": "none",
     "lines.linewidth": 1.1,
     "image.cmap": "gray",
     # Names come from users, and a dollar sign in one is no formula.
     "text.parse_math": False,
-    # Publishers refuse Type 3 fonts.
-    "pdf.fonttype": 42,
 }
 #: Paul Tol's muted scheme, which colour-blind readers can tell apart, and greys for references.
 COLOURS = {
@@ -98,6 +97,7 @@ class Canvas:
         self._legend: dict[str, dict[str, Any]] = {}
         self._panels: list[tuple[Axes, tuple[float, float, float, float]]] = []
         self._size = (0.0, 0.0)
+        self._short = False
 
     def grid(
         self,
@@ -122,7 +122,9 @@ class Canvas:
         for number in range(count or rows * columns):
             row, column = divmod(number, columns)
             axes = self.figure.add_axes((0, 0, 1, 1), **options)
-            axes.locator_params(nbins=3, steps=[1, 2, 5, 10])
+            axes.locator_params(nbins=4, steps=[1, 2, 5, 10])
+            # A fixed place saves measuring every tick label.
+            axes.xaxis.set_label_coords(0.5, -0.24 / height)
             corner = (left + column * (width + across), bottom + (rows - 1 - row) * (height + down))
             self._panels.append((axes, (*corner, width, height)))
         return [axes for axes, _ in self._panels]
@@ -160,6 +162,14 @@ class Canvas:
         self.explain([entry])
         return entry.title(metric)
 
+    def note(self, entry: Entry, metric: str) -> str:
+        """The entry's marks and any shortfall of seeds, short enough to stand beside a point."""
+        self.explain([entry])
+        if not entry.shortfall(metric):
+            return entry.marks
+        self._short = True
+        return f"{entry.marks} {len(entry.values(metric))}/{entry.asked}".strip()
+
     def explain(self, entries: Iterable[Entry]) -> None:
         """Add the meaning of these entries' marks to the foot of the figure."""
         self._named += entries
@@ -177,9 +187,13 @@ class Canvas:
     def log_ticks(axis: Axis) -> None:
         """Few and plain labels, for an axis that was just made logarithmic."""
         low, high = axis.get_view_interval()
-        if low > 0 and high / low < 100:
-            few = high / low < 5
-            axis.set_major_locator(ticker.MaxNLocator(3) if few else ticker.LogLocator(subs=(1, 3)))
+        if low > 0 and high / low < 300:
+            steps = (1, 2, 5) if high / low < 20 else (1, 3)
+            ticks = np.outer(10.0 ** np.arange(np.log10(low) // 1, np.log10(high)), steps).ravel()
+            ticks = ticks[(low <= ticks) & (ticks <= high)].tolist()
+            axis.set_major_locator(
+                ticker.FixedLocator(ticks) if ticks[1:] else ticker.MaxNLocator(3)
+            )
         else:
             axis.get_major_locator().set_params(numticks=4)  # type: ignore[call-arg]
         axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:g}"))
@@ -189,22 +203,24 @@ class Canvas:
         """The PNG and the PDF, the same bytes each time."""
         width, height = self._size
         labels = [wrap(label, 70) for label in self._legend]
-        widest = text_width(labels) + 0.55
+        widest = text_width(labels) + 0.46
         width = max(width, widest + 0.1)
         columns = max(1, min(len(labels), int((width - 0.1) / widest)))
         lines = -(-len(labels) // columns) + sum(label.count("\n") for label in labels)
         notes = key_to_marks(self._named)
+        if self._short:
+            notes += f" {FEWER_SEEDS}"
         if any(entry.budget == "quick" for entry in self._named):
             notes = f"Quick budget: not for quoting. {notes}"
-        foot = textwrap.wrap(notes, int(width * 17))
+        foot = textwrap.wrap(notes.strip(), int(width * 17))
         below = LINE_HEIGHT * len(foot)
-        height += below + (LINE_HEIGHT * lines + 0.08 if labels else 0)
+        height += below + (0.153 * lines + 0.06 if labels else 0)
         self.figure.set_size_inches(width, height)
         for axes, (x, y, across, up) in self._panels:
             axes.set_position((x / width, (y + below) / height, across / width, up / height))
         if labels:
             handles = [Line2D([], [], **style) for style in self._legend.values()]
-            spacing = {"labelspacing": 0.3, "columnspacing": 1.2, "handlelength": 2.4}
+            spacing = {"labelspacing": 0.3, "columnspacing": 1.0, "handlelength": 2.2}
             self.figure.legend(
                 handles, labels, loc="upper center", ncols=columns, frameon=False, **spacing
             )
@@ -224,12 +240,14 @@ class Canvas:
         return file.getvalue()
 
 
-def stretch_wide_range(canvas: Canvas, axes: Axes, which: str, values: Sequence[float]) -> None:
+def stretch_wide_range(
+    canvas: Canvas, axes: Axes, which: str, values: Sequence[float], metric: str
+) -> None:
     """Make an axis logarithmic if one far value would flatten all the others."""
-    low, middle, high = np.percentile(values, [0, 50, 100])
-    if low > 0 and high > 20 * low:
+    low, middle, high = np.percentile(values or [0], [0, 50, 100])
+    if metric.startswith("rmse") and high > 20 * low > 0:
         axes.set(**{f"{which}scale": "log"})
-    elif high - low > 20 * max(1, abs(middle)):
+    elif high - low > 20 * max(1, min(abs(middle), abs(low))):
         axes.set(**{f"{which}scale": "symlog"})
     else:
         return

@@ -28,7 +28,7 @@ class Cell(NamedTuple):
     bold: bool = False
     #: Marks and any shortfall of seeds.
     marks: str = ""
-    #: Why there is no number.
+    #: Why there is no number, or why it has too few seeds.
     reason: str = ""
 
     @property

@@ -17,15 +17,8 @@ def _frame(rows: Iterator[tuple[Any, ...]], columns: str) -> pd.DataFrame:
 def scores(sections: Sequence[Section]) -> pd.DataFrame:
     def rows() -> Iterator[tuple[Any, ...]]:
         for section in sections:
-            for r, source in (run for entry in section.entries for run in entry.runs):
-                about = (
-                    r.budget,
-                    r.role,
-                    source,
-                    r.tuned,
-                    r.still_improving,
-                    getattr(r, "stale", False),
-                )
+            for r, source, _ in (run for entry in section.entries for run in entry.runs):
+                about = (r.budget, r.role, source, r.tuned, r.still_improving, r.stale)
                 for metric in section.metrics:
                     status, reason = status_of(r, metric)
                     value = r.scores[metric] if status == "ok" else float("nan")

@@ -47,6 +47,9 @@ def draw_all(sections: Sequence[Section], ranking: pd.DataFrame, *, public: bool
     plans = [*_overview(sections, ranking), *_papers_scores(sections)]
     for section in sections:
         plans += _of_task(section, public)
+    # Publishers refuse Type 3 fonts, but embedding TrueType doubles a figure's cost. It is for the
+    # overview and the papers' figures.
+    declared = {safe_name(f.name) for s in sections if s.task for f in s.task.figures}
     pictures = []
     with (
         matplotlib.style.context(["default", STYLE, {"figure.dpi": DPI}]),
@@ -58,6 +61,7 @@ def draw_all(sections: Sequence[Section], ranking: pd.DataFrame, *, public: bool
             canvas = Canvas(colours)
             draw(canvas)
             if canvas.figure.axes:
+                matplotlib.rcParams["pdf.fonttype"] = 42 if task is None or name in declared else 3
                 files = canvas.render()
                 width, height = canvas.figure.get_size_inches()
                 pictures.append(Picture(task, name, caption, (width, height), files))

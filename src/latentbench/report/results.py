@@ -21,7 +21,7 @@ MARKS = {
     "†": "still improving when training stopped",
     "‡": "not tuned",
     "§": "stale: its code, settings or data have changed since",
-    "¶": "from your own run, beside published results",
+    "¶": "from your own run, not the published one",
     "#": "its seeds come from different code or settings",
 }
 
@@ -31,6 +31,8 @@ class Run(NamedTuple):
 
     record: Record
     source: str
+    #: Whether it is the user's own, in a report of the published results.
+    own: bool
 
 
 class Estimate(NamedTuple):
@@ -58,8 +60,10 @@ class Entry:
     runs: tuple[Run, ...]
     #: The model's name, with its budget where the report holds both budgets.
     label: str
-    #: Whether it is the user's own, in a report that also holds published results.
-    own: bool
+
+    @cached_property
+    def own(self) -> bool:
+        return any(run.own for run in self.runs)
 
     @property
     def task(self) -> str:
@@ -85,7 +89,7 @@ class Entry:
     def records(self) -> list[Record]:
         """Stale seeds count only where no seed is current, so that no mean mixes the two."""
         every = [run.record for run in self.runs]
-        return [record for record in every if not getattr(record, "stale", False)] or every
+        return [record for record in every if not record.stale] or every
 
     @cached_property
     def scored(self) -> dict[int, Record]:
@@ -106,7 +110,7 @@ class Entry:
         return {
             "still_improving": any(record.still_improving for record in scored),
             "untuned": any(record.tuned is False for record in scored),
-            "stale": getattr(self.records[0], "stale", False),
+            "stale": self.records[0].stale,
             "own": self.own,
             "mixed": len({record.fingerprint for record in scored}) > 1,
         }
@@ -209,7 +213,8 @@ def merge(sources: Mapping[str, Sequence[Record]]) -> list[Run]:
     for source in sorted(sources):
         for record in sources[source]:
             seeds = (shipped if source == PUBLISHED else own)[_key(record)]
-            run, other = Run(record, source), seeds.get(record.seed)
+            run = Run(record, source, source != PUBLISHED and PUBLISHED in sources)
+            other = seeds.get(record.seed)
             seeds[record.seed] = _reconcile(other, run) if other else run
     runs = []
     for key in sorted(own.keys() | shipped.keys()):
@@ -237,7 +242,7 @@ def _key(record: Record) -> tuple[str, str, str]:
 
 def _standing(run: Run) -> int:
     """A record that says nothing of the model, or is stale, gives way to any better one."""
-    return 2 if run.record.status == "unavailable" else int(getattr(run.record, "stale", False))
+    return 2 if run.record.status == "unavailable" else int(run.record.stale)
 
 
 def _reconcile(first: Run, second: Run) -> Run:
@@ -269,15 +274,13 @@ def sections(
 ) -> list[Section]:
     """Registered tasks come first, in the order given; within each, the papers' models do."""
     both_budgets = len({run.record.budget for run in runs}) > 1
-    beside_published = any(run.source == PUBLISHED for run in runs)
     grouped: dict[tuple[str, str, str], list[Run]] = defaultdict(list)
     for run in runs:
         grouped[_key(run.record)].append(run)
     by_task: dict[str, list[Entry]] = defaultdict(list)
     for (task, model, budget), group in grouped.items():
         label = f"{model} (quick)" if both_budgets and budget == "quick" else model
-        own = beside_published and any(run.source != PUBLISHED for run in group)
-        by_task[task].append(Entry(tuple(sorted(group, key=lambda r: r.record.seed)), label, own))
+        by_task[task].append(Entry(tuple(sorted(group, key=lambda r: r.record.seed)), label))
     order = row_order(tasks.values())
     found = [
         Section(name, sorted(by_task[name], key=order), tasks.get(name), selected)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import seaborn
+from matplotlib.axes import Axes
 
 from latentbench.report import tables
 from latentbench.report.canvas import LINE_HEIGHT, Canvas, stretch_wide_range, text_width, wrap
 from latentbench.report.formats import rounded
-from latentbench.report.results import Entry, Estimate, Section
+from latentbench.report.results import Entry, Section
 
 #: The most rows, and tasks, that one figure shows. The tables have them all.
 MAX_ROWS, MAX_TASKS = 24, 20
@@ -35,13 +37,13 @@ class Panel(NamedTuple):
     entries: Sequence[Entry]
 
 
-def _rows_grid(canvas: Canvas, titles: Sequence[str], columns: int, width: float) -> list:
+def _rows_grid(canvas: Canvas, titles: Sequence[str], columns: int, width: float) -> list[Axes]:
     """Panels side by side with a row for each title, the first on top."""
     titles = [wrap(title) for title in titles]
     lines = max(title.count("\n") + 1 for title in titles)
     height = max(0.6, (LINE_HEIGHT * (lines + 1) / 2 + 0.06) * len(titles))
-    left = text_width(titles) + 0.2
-    panels = canvas.grid(1, columns, panel=(width, height), gap=(0.35, 0), left=left)
+    left = max(0.4, text_width(titles) + 0.2)
+    panels = canvas.grid(1, columns, panel=(width, height), gap=(0.45, 0), left=left, right=0.45)
     for axes in panels:
         axes.set_ylim(len(titles) - 0.5, -0.5)
         axes.set_yticks([])
@@ -57,35 +59,28 @@ def dots(canvas: Canvas, panels: Sequence[Panel], span: Sequence[float] = ()) ->
     labels = list(dict.fromkeys(entry.label for entry in models))[:MAX_ROWS]
     if not labels:
         return
-    canvas.explain(shown)
-    marks = {
-        label: dict.fromkeys("".join(e.marks for e in models if e.label == label))
-        for label in labels
-    }
-    titles = [f"{label} {''.join(marks[label])}".strip() for label in labels]
-    grid = _rows_grid(canvas, titles, len(panels), 2.6 if len(panels) == 1 else 1.7)
+    grid = _rows_grid(canvas, labels, len(panels), 2.6 if len(panels) == 1 else 1.7)
     for axes, (title, metric, entries) in zip(grid, panels, strict=True):
         axes.set(title=wrap(title), xlabel=wrap(LABELS.get(metric, metric)))
         axes.update_datalim([(x, 0) for x in span])
-        spread = list(span)
+        spread = []
         for entry in entries:
             values, (mean, se, n) = list(entry.values(metric).values()), entry.estimate(metric)
             if entry.label in labels:
-                row = labels.index(entry.label)
-                seeds = np.full(n, row + 0.28)
-                axes.plot(values, seeds, ".", color=canvas.colour(entry), ms=3.5, mew=0, alpha=0.8)
-                axes.plot([mean - se, mean + se], [row, row], color=canvas.colour(entry), lw=1.5)
+                row, colour = labels.index(entry.label), canvas.colour(entry)
+                axes.plot(values, np.full(n, row + 0.28), ".", color=colour, ms=4, mew=0)
+                axes.plot([mean - se, mean + se], [row, row], color=colour, lw=1.5)
                 axes.plot(mean, row, **canvas.marker(entry))
-                if short := entry.shortfall(metric):
-                    across = axes.get_yaxis_transform()
-                    axes.text(0.02, row - 0.14, short, size=6, va="bottom", transform=across)
+                if note := canvas.note(entry, metric):
+                    edge = axes.get_yaxis_transform()
+                    axes.text(1.01, row, note, size=7, va="center", transform=edge)
                 spread += values
             elif n and entry.role != "model":
-                style = canvas.key(f"{entry.title(metric)} ({entry.role})", **canvas.style(entry))
+                name = f"{canvas.name(entry, metric)} ({entry.role})"
+                style = canvas.key(name, **canvas.style(entry))
                 axes.plot([mean, mean], [-0.5, len(labels)], lw=0.9, zorder=1.5, **style)
                 spread.append(mean)
-        if spread and not span:
-            stretch_wide_range(canvas, axes, "x", spread)
+        stretch_wide_range(canvas, axes, "x", spread, metric)
 
 
 def matrix(canvas: Canvas, sections: Sequence[Section]) -> None:
@@ -97,19 +92,17 @@ def matrix(canvas: Canvas, sections: Sequence[Section]) -> None:
     for i, by_task in enumerate(rows.values()):
         for j, section in enumerate(sections):
             if entry := by_task.get(section.name):
-                mean, _, n = entry.estimate(section.headline)
-                if n:
-                    losses[i, j] = entry.loss(section.headline)
-                    short = f"\n{n}/{entry.asked} seeds" if n < entry.asked else ""
-                    texts[i, j] = rounded(Estimate(mean, np.nan, n)) + entry.marks + short
-                elif entry.failed:
-                    texts[i, j] = "failed"
-                canvas.explain([entry])
+                estimate = entry.estimate(section.headline)
+                # The digits that the error supports, but no more than three.
+                both = (estimate, estimate._replace(se=np.nan))
+                mean = min((rounded(e).split()[0] for e in both), key=len) if estimate.n else ""
+                losses[i, j] = entry.loss(section.headline) if estimate.n else np.nan
+                texts[i, j] = f"{mean}\n{canvas.note(entry, section.headline)}".strip()
     titles = [wrap(label) for label in rows]
     columns = [
-        f"{wrap(s.name, 12).replace('-', '-' + chr(10), len(s.name) > 10)}" for s in sections
+        "\n".join([*textwrap.wrap(section.name, 11, max_lines=3), wrap(section.headline, 12)])
+        for section in sections
     ]
-    columns = [f"{name}\n{wrap(s.headline, 12)}" for name, s in zip(columns, sections, strict=True)]
     cell = max(0.62, 0.85 * text_width([*columns, *texts.ravel()]) + 0.08)
     head = LINE_HEIGHT * max(column.count("\n") + 1 for column in columns)
     size = (cell * len(sections), 0.3 * len(rows))
@@ -141,55 +134,33 @@ def ranks(canvas: Canvas, ranking: pd.DataFrame, sections: Sequence[Section]) ->
 
 def against_time(canvas: Canvas, sections: Sequence[Section]) -> None:
     """Each task's headline score against the CPU time of a fit."""
-    sections = [s for s in sections if s.scored_metrics and s.headline != "fit_cpu_s"][:MAX_TASKS]
-    timed = {
-        section: [
-            entry
-            for entry in section.ranked(section.headline)
-            if entry.values(section.headline) and entry.values("fit_cpu_s")
-        ][:MAX_ROWS]
-        for section in sections
-    }
-    timed = {section: entries for section, entries in timed.items() if entries}
-    if not timed:
+
+    def timed(section: Section) -> list[Entry]:
+        metric = section.headline
+        found = [e for e in section.ranked(metric) if e.values(metric) and e.values("fit_cpu_s")]
+        return sorted(found[:MAX_ROWS], key=section.entries.index)
+
+    sections = [s for s in sections if any(e.role == "model" for e in timed(s))][:MAX_TASKS]
+    if not sections:
         return
-    rows = tables.rows_of(list(timed))
-    used = {entry.label for entries in timed.values() for entry in entries}
-    for label in [label for label in rows if label in used][:MAX_ROWS]:
-        entry = next(iter(rows[label].values()))
-        canvas.key(
-            label,
-            **(
-                {"linestyle": "", **canvas.marker(entry)}
-                if entry.role == "model"
-                else canvas.style(entry)
-            ),
-        )
-    columns = min(4, len(timed))
-    grid = canvas.grid(
-        -(-len(timed) // columns), columns, panel=(1.6, 1.2), gap=(0.75, 0.7), count=len(timed)
-    )
-    for axes, (section, entries) in zip(grid, timed.items(), strict=True):
-        canvas.explain(entries)
-        scores = []
-        for entry in entries:
-            (score, se, n), time = (
-                entry.estimate(section.headline),
-                entry.estimate("fit_cpu_s").mean,
-            )
+    count, columns = len(sections), min(4, len(sections))
+    size = (1.6, 1.2) if count > 2 else (2.8, 2.0)
+    grid = canvas.grid(-(-count // columns), columns, panel=size, gap=(0.75, 0.7), count=count)
+    for axes, section in zip(grid, sections, strict=True):
+        metric, scores = section.headline, []
+        for entry in timed(section):
+            score, se, _ = entry.estimate(metric)
             scores.append(score)
             if entry.role != "model":
-                axes.axhline(score, lw=0.9, zorder=1, **canvas.style(entry))
+                axes.axhline(score, lw=0.9, zorder=1, **canvas.line(entry))
                 continue
-            time = max(time, 1e-3)
+            time = max(entry.estimate("fit_cpu_s").mean, 1e-3)
             axes.plot([time, time], [score - se, score + se], color=canvas.colour(entry))
-            axes.plot(time, score, **canvas.marker(entry))
-            if note := entry.marks + (f" {n}/{entry.asked}" if n < entry.asked else ""):
+            axes.plot(time, score, **canvas.key(entry.label, linestyle="", **canvas.marker(entry)))
+            if note := canvas.note(entry, metric):
                 axes.annotate(note, (time, score), (3, 1), textcoords="offset points", size=6)
-        ylabel = wrap(LABELS.get(section.headline, section.headline), 22)
-        axes.set(
-            title=wrap(section.name, 28), xscale="log", xlabel=LABELS["fit_cpu_s"], ylabel=ylabel
-        )
+        axes.set(title=wrap(section.name, 28), xscale="log", xlabel=LABELS["fit_cpu_s"])
+        axes.set_ylabel(wrap(LABELS.get(metric, metric), 22))
         axes.margins(0.12)
         canvas.log_ticks(axes.xaxis)
-        stretch_wide_range(canvas, axes, "y", scores)
+        stretch_wide_range(canvas, axes, "y", scores, metric)

@@ -16,6 +16,7 @@ from latentbench.report.statistics import paired, reference, unbeaten
 BOLD = (
     "Bold: the best, and those that it does not beat (one-sided t-test paired by seed, p < 0.05)."
 )
+FEWER_SEEDS = "k/n: from only k of the n seeds, since the rest failed or are missing."
 
 
 def provenance(entries: Collection[Entry]) -> str:
@@ -36,7 +37,9 @@ def key_to_marks(entries: Iterable[Entry]) -> str:
 def _caption(text: str, entries: Collection[Entry], rows: list[list[Cell]]) -> str:
     spread = "Mean ± standard error over " if any(e.asked > 1 for e in entries) else "From "
     bold = BOLD if any(cell.bold for row in rows for cell in row) else ""
-    return " ".join(filter(None, [text, spread + provenance(entries), bold, key_to_marks(entries)]))
+    short = FEWER_SEEDS if any("/" in cell.marks for row in rows for cell in row) else ""
+    parts = [text, spread + provenance(entries), bold, key_to_marks(entries), short]
+    return " ".join(filter(None, parts))
 
 
 def _score(entry: Entry | None, metric: str, bold: Collection[Entry] = (), marks: str = "") -> Cell:
@@ -46,8 +49,8 @@ def _score(entry: Entry | None, metric: str, bold: Collection[Entry] = (), marks
     if not estimate.n:
         status, reason = entry.absence(metric)
         return Cell("n/a" if status == "not-applicable" else status, marks=marks, reason=reason)
-    marks = f"{marks} ({short})".strip() if short else marks
-    return Cell(rounded(estimate), estimate.mean, entry in bold, marks)
+    marks = f"{marks} ({estimate.n}/{entry.asked})".strip() if short else marks
+    return Cell(rounded(estimate), estimate.mean, entry in bold, marks, short)
 
 
 def _name(entry: Entry, marks: str = "") -> Cell:
@@ -98,7 +101,7 @@ def _difference(entry: Entry, base: Entry, metric: str) -> Cell:
     difference = paired(entry, base, metric).difference
     if not difference.n:
         return Cell("unpaired", reason="no seed has the same data in both rows")
-    short = f"({difference.n}/{entry.asked} seeds)" if difference.n < entry.asked else ""
+    short = f"({difference.n}/{entry.asked})" if difference.n < entry.asked else ""
     return Cell(rounded(difference, "+"), difference.mean, marks=short)
 
 

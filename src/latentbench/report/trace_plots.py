@@ -32,8 +32,8 @@ def featured(
     seed = max(sorted(seeds), key=seeds.__getitem__, default=0)
 
     def priority(entry: Entry) -> tuple[bool, ...]:
-        in_paper = section.in_suite(entry) and entry.role == "model"
-        return entry.role == "ceiling", not entry.own, not in_paper
+        outsider = not section.in_suite(entry)
+        return entry.role == "ceiling", not entry.own, outsider or entry.role != "model", outsider
 
     entries = sorted((entry for entry in found if seed in found[entry]), key=priority)
     # They are drawn against one truth, so they must have had the same data.
@@ -54,7 +54,7 @@ def _titled_grid(canvas: Canvas, entries: Sequence[Entry], rows: int, **layout: 
 
 def forecasts(canvas: Canvas, section: Section, *, outside_data: bool) -> None:
     """`outside_data` says whether observations that the records lack may be read from the task."""
-    seed, kept = featured(section, "nlpp", 4, lambda entry: entry.artefacts("forecasts"))
+    seed, kept = featured(section, "nlpp", 5, lambda entry: entry.artefacts("forecasts"))
     if not kept:
         return
     panels = next(iter(kept.values()))
@@ -71,7 +71,7 @@ def forecasts(canvas: Canvas, section: Section, *, outside_data: bool) -> None:
         return panel["sequence"], panel["start"], panel["channel"]
 
     grid = _titled_grid(
-        canvas, list(kept), len(panels), panel=(1.65, 0.95), gap=(0.15, 0.3), left=0.9
+        canvas, list(kept), len(panels), panel=(1.65, 0.95), gap=(0.2, 0.27), left=0.9
     )
     truth = canvas.key("observed", marker=".", markersize=2.5, color="black", linewidth=0.6)
     canvas.key("forecast, with its 90% band", color="0.5", linewidth=1.5)
@@ -95,6 +95,9 @@ def forecasts(canvas: Canvas, section: Section, *, outside_data: bool) -> None:
         for axes in row[1:]:
             axes.set_yticks([])
         row[0].set_ylabel(wrap(panel["name"], 17))
+    for row, panel in zip(grid[:-1], panels, strict=False):
+        for axes in row if place(panel)[:2] == place(panels[-1])[:2] else ():
+            axes.set_xticks([])
     for axes in grid[-1]:
         axes.set_xlabel("step of the test data")
 
@@ -114,8 +117,7 @@ def horizon(canvas: Canvas, section: Section) -> None:
             drawn += line[~np.isnan(line)].tolist()
         axes.set(xlabel="steps ahead", ylabel=LABELS[metric])
         axes.locator_params("x", integer=True, nbins=5)
-        if axes is error and drawn:
-            stretch_wide_range(canvas, axes, "y", drawn)
+        stretch_wide_range(canvas, axes, "y", drawn, metric)
     coverage.axhline(0.9, color="0.88", lw=4, zorder=0)
     coverage.set(ylim=(0, 1.03), yticks=[0, 0.5, 0.9])
 
