@@ -51,6 +51,7 @@ def matlab(tmp_path):
         (CUBE.transpose(1, 0, 2), "time,channel,channel", [np.hstack(list(CUBE))]),
         (TRIALS, (), TRIALS),
         ([trial.T for trial in TRIALS], (), TRIALS),
+        (lb.Sequences(CUBE[:2], [30, 1], CUBE[2:]), (), [CUBE[0], CUBE[1, :1]]),
         ([[1, 5, 2], [4, 3]], (), [[1, 5, 2], [4, 3]]),
         (np.ma.masked_less(TALL, 0), (), [np.where(TALL < 0, np.nan, TALL)]),
     ],
@@ -120,6 +121,15 @@ def test_a_time_vector_and_trial_labels_show_the_axes(matlab):
         lb.read(matlab(y=TALL, time=np.r_[0:10, 20:40]))
     with pytest.raises(lb.UsageError, match=r"u \(20\) and y \(30 x 3\) do not have the same"):
         lb.read(matlab(y=TALL, u=TALL[:20, 0]), inputs="u")
+
+
+def test_variables_are_named_as_the_clock_or_left_out(matlab):
+    path = matlab(y=TALL, other=CUBE, when=np.arange(30) ** 2)
+    assert_holds(lb.read(path, exclude="other,when,y[1]"), [TALL[:, [0, 2]]])
+    with pytest.raises(lb.UsageError, match=r"uneven.*'when'"):
+        lb.read(path, outputs="y", time="when")
+    with pytest.raises(lb.UsageError, match="not one time for each step"):
+        lb.read(path, outputs="y", time="other")
 
 
 def test_matlab_7_3(tmp_path):

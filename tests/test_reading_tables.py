@@ -146,6 +146,7 @@ def test_exports_with_several_header_rows(read, export):
         ("a b\n1 2\n3\n5 6\n", "row 3 has 1 cells"),
         ("a,b\n1,2\n3,4,5\n5,6\n", "row 3 has more cells"),
         ("trial,a\n1,1\n1,5\n2,1\n2,4\n1,0\n1,3\n", "row 6, column 'trial' returns"),
+        ("3,1,4,1,5,9,2,6,5,3,5\n" * 2, "time axis is ambiguous"),
         ("a,b\n", "no table of numbers"),
         ("", "empty"),
         ("\x89HDF\r\n\x1a\n\0\0", "not a text table"),

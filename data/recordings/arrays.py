@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,11 +34,12 @@ def array_table(content: Any, options: ReadOptions) -> Table:
     """`content` is an array, a list of arrays, or any nesting of those in mappings."""
     variables = dict(_variables("", content))
     clocks = {name: value for name, value in variables.items() if _is_clock(name, value)}
-    if options.time not in (None, "none") and len(variables) > 1:
-        clocks = {name: variables[name] for name in _picked(options.time, variables)}
+    if named := [name for name in split(options.time) if name in variables]:
+        clocks = {name: variables[name] for name in named}
     chosen = _chosen(variables, clocks, options)
     check_size(sum(part.size for name in chosen for part in _parts(variables[name])))
-    notes, laid_out = [], {}
+    notes: list[str] = []
+    laid_out: dict[str, list[np.ndarray]] = {}
     for name in sorted(chosen, key=lambda name: -_parts(variables[name])[0].ndim):
         value = variables[name]
         axes = _given_axes(value, options) or _evident_axes(name, variables, clocks, laid_out)
@@ -64,16 +65,20 @@ def array_table(content: Any, options: ReadOptions) -> Table:
         blocks.append(pd.DataFrame(values, columns=[name] if name and len(names) == 1 else names))
     sequence = np.repeat(np.arange(len(lengths)), lengths)
 
-    def place(row: Hashable) -> str:
-        step = f"row {row - sum(lengths[: sequence[row]])} (counting from 0)"  # type: ignore
-        return step if len(lengths) == 1 else f"sequence {sequence[row]}, {step}"  # type: ignore
+    def place(row: Any) -> str:
+        step = f"row {row - sum(lengths[: sequence[row]])} (counting from 0)"
+        return step if len(lengths) == 1 else f"sequence {sequence[row]}, {step}"
 
+    time = _times({name: clocks[name] for name in clocks if name not in chosen}, lengths)
+    if named and time is None:
+        raise UsageError(f"{_describe(named[0], clocks[named[0]])} is not one time for each step")
     return Table(
         pd.concat(blocks, axis=1),
         place,
         notes,
         sequence=pd.Series(sequence) if len(lengths) > 1 else None,
-        time=_times({name: clocks[name] for name in clocks if name not in chosen}, lengths),
+        time=time,
+        unread=[name for name in variables if name not in chosen],
     )
 
 
@@ -143,7 +148,7 @@ def _chosen(
         for name in (_picked(listed, variables) if split(listed) != ["none"] else [])
     ]
     if not outputs:
-        left_out = split(options.exclude)
+        left_out = _picked([n for n in split(options.exclude) if n[-1] != "]"], variables)
         outputs = [n for n in variables if n not in clocks and n not in others + left_out]
         shapes = {tuple(part.shape for part in _parts(variables[name])) for name in outputs}
         are_columns = len(shapes) == 1 and all(len(shape) == 1 for shape in min(shapes))

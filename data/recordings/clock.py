@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -36,6 +36,9 @@ LOOSE_NAME = re.compile(
     rf"(?:t|ts|tt|tvec|taxis|tout|elapsed|)(?:{_UNIT})|[mn]?s|secs?|seconds|id|no|k|n"
 )
 CALENDAR = ("year", "month", "week", "day", "hour", "minute", "second")
+
+#: The name of a clock, and each row's time by it.
+Reading = tuple[str, pd.Series]
 
 
 def words_of(name: str) -> str:
@@ -127,47 +130,43 @@ def _steps(
     return strides.round().astype(int).groupby(sequence).cumsum() - 1, step
 
 
-def _readings(clocks: Mapping[str, pd.Series]) -> Iterator[tuple[str, pd.Series]]:
+def _readings(clocks: Mapping[str, pd.Series]) -> list[Reading]:
     """The rows' times by the best clock, in seconds for dates: once for each way to read a date."""
     numbers = {name: column for name, column in clocks.items() if column.dtype.kind == "f"}
-    named = {words_of(name).replace(" ", ""): name for name in numbers}
-    dates, of_day = [], None
-    for name, column in clocks.items():
-        if name in numbers:
-            continue
-        if (seconds := _time_of_day(name, column)) is not None:
+    calendar = {words_of(n): numbers[n] for n in numbers if words_of(n) in CALENDAR}
+    counted = _counted({n: numbers[n] for n in numbers if words_of(n) not in CALENDAR})
+    dates: list[Reading] = []
+    of_day = None
+    for name in (name for name in clocks if name not in numbers):
+        if (seconds := _time_of_day(name, clocks[name])) is not None:
             of_day = of_day or (name, seconds)
         elif not dates:
-            dates = [(name, _seconds(reading)) for reading in _dates(column)]
-    if not dates and {"year", "month"} <= named.keys():
-        parts = {
-            part: numbers[named[part]] for part in CALENDAR if part in named and part != "week"
-        }
-        stamps = pd.to_datetime(pd.DataFrame({"day": 1, **parts}), errors="coerce")
-        dates = [(named["year"], _seconds(stamps))]
-    times = [name for name in numbers if re.fullmatch(_TIME, words_of(name))]
-    others = [name for name in numbers if words_of(name) not in CALENDAR]
-    for name, seconds in dates:
-        if of_day:
-            yield of_day[0], seconds // DAY * DAY + of_day[1]
-        elif not seconds.duplicated().any() or not numbers:
-            yield name, seconds
-        elif "hour" in named and name not in numbers:
-            yield name, seconds + 3600 * numbers[named["hour"]]
-        else:  # The date only labels a session, whose own clock is a number.
-            yield (name, seconds) if not others else ((best := (times or others)[0]), numbers[best])
-    if dates:
-        return
+            dates = [(name, _seconds(stamps)) for stamps in _dates(clocks[name])]
+    if dates and "hour" in calendar and not of_day:
+        of_day = dates[0][0], 3600 * calendar["hour"] + 60 * calendar.get("minute", 0)
+    if not dates and {"year", "month"} <= calendar.keys():
+        parts = pd.DataFrame({"day": 1, **calendar}).drop(columns="week", errors="ignore")
+        dates = [(str(calendar["year"].name), _seconds(pd.to_datetime(parts, errors="coerce")))]
     if of_day:
         name, seconds = of_day
-        yield name, seconds + DAY * (seconds.diff() < -DAY / 2).cumsum()
-    elif not times and {"frame", "subframe"} <= named.keys():
+        midnights = [day // DAY for _, day in dates] or [(seconds.diff() < -DAY / 2).cumsum()]
+        return [(name, DAY * days + seconds) for days in midnights]
+    # A date that repeats only labels a session, whose own clock is a number.
+    if dates and not (counted and dates[0][1].dropna().duplicated().any()):
+        return dates
+    return counted or (list(numbers.items()) if len(numbers) == 1 else [])
+
+
+def _counted(numbers: Mapping[str, pd.Series]) -> list[Reading]:
+    """The best of the clocks that are plain numbers, if any: a time before a count of frames."""
+    times = [name for name in numbers if not re.fullmatch(_COUNT, words_of(name))]
+    named = {words_of(name).replace(" ", ""): name for name in numbers}
+    if not times and {"frame", "subframe"} <= named.keys():
         within = numbers[named["subframe"]]
-        yield named["frame"], numbers[named["frame"]] + within / (within.max() + 1)
-    elif candidates := times or others or (list(numbers) if len(numbers) == 1 else []):
-        timed = [name for name in candidates if not re.fullmatch(_COUNT, words_of(name))]
-        best = max(timed or candidates, key=lambda name: numbers[name].nunique())
-        yield best, numbers[best]
+        return [(named["frame"], numbers[named["frame"]] + within / (within.max() + 1))]
+    surest = [name for name in times if re.fullmatch(_TIME, words_of(name))] or times or numbers
+    finest = sorted(surest, key=lambda name: -numbers[name].nunique())[:1]
+    return [(name, numbers[name]) for name in finest]
 
 
 def _seconds(stamps: pd.Series) -> pd.Series:

@@ -45,7 +45,7 @@ class Part:
 
 def sequences_of(table: Table, options: ReadOptions) -> Part:
     missing = split(options.missing)
-    roles = _named_roles(list(table.frame), options)
+    roles = _named_roles(table, options)
     taken = {name for names in roles.values() for name in names}
     excluded = set(roles["exclude"])
     frame = pd.DataFrame(
@@ -97,12 +97,13 @@ def sequences_of(table: Table, options: ReadOptions) -> Part:
     return Part(outputs, roles["inputs"], roles["truth"], sequences, step, table.notes)
 
 
-def _named_roles(names: list[str], options: ReadOptions) -> dict[str, list[str]]:
+def _named_roles(table: Table, options: ReadOptions) -> dict[str, list[str]]:
     roles = {}
     for role in ("outputs", "inputs", "truth", "id", "time", "exclude"):
         listed = getattr(options, role)
         is_off = role in ("id", "time") and split(listed) == ["none"]
-        roles[role] = [] if is_off else match(listed, names)
+        named = [] if is_off else match(listed, [*table.frame, *table.unread])
+        roles[role] = [name for name in named if name in table.frame]
     for role in ("outputs", "inputs", "truth"):
         kept = [name for name in roles[role] if name not in roles["exclude"]]
         if roles[role] and not kept:

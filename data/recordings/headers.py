@@ -26,6 +26,7 @@ UNIT = re.compile(
     r"\[.*\]|\(.*\)|[-%]|[°º].?|(?i:deg\w*|volts?|sec\w*|min|rad|rpm|bar|psi|ppm|a\.?u\.?)"
     r"|[numcdhkMµμ]?(?:m|s|g|V|A|N|W|J|K|Pa|Hz|Nm|Nmm|N\.mm?|[lL])(?:[/^²³].*)?"
 )
+ROWS_ARE_STEPS = ["time", "channel"]
 
 Row = list[str | None]
 
@@ -43,6 +44,8 @@ def row_range(options: ReadOptions) -> tuple[int, int]:
 
 def grid_table(rows: Iterable[Sequence[str]], options: ReadOptions, delimiter: str = "") -> Table:
     """The table in rows of cells. A spreadsheet has no delimiter."""
+    if split(options.axes) not in ([], ROWS_ARE_STEPS):
+        raise UsageError("a table's axes can only be time,channel; save it with one row a step")
     grid = _grid(rows, options)
     head: list[Row] = grid.head(HEAD).to_numpy(object, na_value=None).tolist()
     start = _first_values(head, split(options.missing))
@@ -51,6 +54,11 @@ def grid_table(rows: Iterable[Sequence[str]], options: ReadOptions, delimiter: s
     names = _names(_header(head[:start], body, delimiter, notes), body)
     used = [i for i in body if (body[i].fillna("") != "").any() or names[i]]
     frame = body[used].set_axis(unique([names[i] for i in used]), axis=1)
+    if not any(names) and len(used) > max(len(frame), 10) and split(options.axes) != ROWS_ARE_STEPS:
+        raise UsageError(
+            f"with {len(frame)} rows, {len(used)} columns and no header, its time axis is "
+            "ambiguous; save it with one row a step or, if it has that, give --axes time,channel"
+        )
     if start:
         notes.insert(0, f"the values start in row {grid.index[start]}")
     decimal = options.decimal or cells.decimal_mark(frame, point_is_usual=delimiter != ";")
@@ -241,7 +249,7 @@ def _names(header: list[Row], body: pd.DataFrame) -> list[str]:
         counts = Counter(names[i] for i in used)
         if len(counts) == len(used) and "" not in counts:
             break
-        spread = accumulate(row, lambda left, label: label or left)
+        spread = accumulate((label or "" for label in row), lambda left, label: label or left)
         for i, (own, label) in enumerate(zip(row, spread, strict=True)):
             if not names[i]:
                 names[i] = own or ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +56,7 @@ class Recording:
 
 
 def read(source: Any, **options: Any) -> Recording:
-    """Read a path, an array, a pandas frame, a mapping of arrays, or a list of any one of these.
+    """Read a path, an array, a pandas frame, a mapping of arrays, a list of these, or Sequences.
 
     The options are the fields of `ReadOptions`.
     """
@@ -64,7 +64,10 @@ def read(source: Any, **options: Any) -> Recording:
 
 
 def read_with(source: Any, options: ReadOptions) -> Recording:
+    if isinstance(source, Sequences):
+        source, options = _unpadded(source, options)
     parts: list[tuple[str, str, Part]] = []
+    size = 0
     for label, title, item in _sources(source):
         with _naming(title):
             tables = _tables(item, options)
@@ -74,8 +77,19 @@ def read_with(source: Any, options: ReadOptions) -> Recording:
             with _naming(where):
                 part = sequences_of(table, options)
                 parts.append((f"{label}/{sheet}" if several else label, where, part))
-                check_size(sum(s.size for *_, p in parts for s in p.sequences.values()))
+                check_size(size := size + sum(each.size for each in part.sequences.values()))
     return _gather(parts, options)
+
+
+def _unpadded(data: Sequences, options: ReadOptions) -> tuple[dict[str, Any], ReadOptions]:
+    arrays = {"y": data.flat, "u": data.inputs}
+    content = {
+        name: [sequence[:end] for sequence, end in zip(array, data.lengths, strict=True)]
+        for name, array in arrays.items()
+        if array.size
+    }
+    outputs, inputs = options.outputs or "y", options.inputs or list(content)[1:]
+    return content, replace(options, outputs=outputs, inputs=inputs, axes="time,channel")
 
 
 def _sources(source: Any) -> list[tuple[str, str, Any]]:
@@ -91,10 +105,11 @@ def _sources(source: Any) -> list[tuple[str, str, Any]]:
         return [(path.stem if stems_differ else str(path), str(path), path) for path in paths]
     if len(items) > 1 and all(isinstance(item, pd.DataFrame | pd.Series) for item in items):
         return [(str(n), f"frame {n}", item) for n, item in enumerate(items)]
-    if all(isinstance(item, list | tuple) and np.isscalar(item[0]) for item in items if len(items)):
-        # Nested lists of numbers are one array, unless they differ in length.
-        source = np.array(items) if len(set(map(len, items))) == 1 else source
-    return [("0", "the data", items[0] if isinstance(items[0], pd.DataFrame) else source)]
+    is_nested = all(isinstance(item, list | tuple) for item in items)
+    if is_nested and len(set(map(len, items))) == 1 and all(map(np.isscalar, items[0])):
+        source = np.array(items)  # Lists of numbers are rows, unless they differ in length.
+    is_frame = len(items) == 1 and isinstance(items[0], pd.DataFrame | pd.Series)
+    return [("0", "the data", items[0] if is_frame else source)]
 
 
 def _tables(item: Any, options: ReadOptions) -> Mapping[str, Table]:
@@ -102,8 +117,6 @@ def _tables(item: Any, options: ReadOptions) -> Mapping[str, Table]:
         return file_tables(item, options)
     if isinstance(item, pd.DataFrame | pd.Series):
         return {"": frame_table(pd.DataFrame(item), options)}
-    if isinstance(item, Sequences):
-        raise UsageError("give the arrays in a Sequences, as {'y': observations, 'u': inputs}")
     return {"": array_table(item, options)}
 
 

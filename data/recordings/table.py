@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import pandas as pd
 
@@ -14,7 +15,7 @@ class Table:
 
     frame: pd.DataFrame
     #: Where the row with this index is to be found, in the user's terms.
-    place: Callable[[Hashable], str] = "row {}".format
+    place: Callable[[Any], str] = "row {}".format
     #: What was decided on the way here, for the user to check.
     notes: list[str] = field(default_factory=list)
     #: The decimal mark of numbers that are still text.
@@ -22,6 +23,8 @@ class Table:
     #: Each row's sequence and time, where an array's layout gives them and no column does.
     sequence: pd.Series | None = None
     time: pd.Series | None = None
+    #: The file's variables that are not in the frame.
+    unread: Sequence[str] = ()
 
     def cell(self, column: str, wrong: pd.Series) -> str:
         """The place of the first cell that is `wrong`."""
