@@ -155,7 +155,7 @@ def test_many_sequences_are_held_out_whole_and_short_ones_counted():
     assert (split["start"] == 0).all()
     assert "Too short for the horizon, and not forecast: 2 (t10, t11)." in task.notes
     assert np.isfinite(score(task, "pca").values["nrmse"])
-    assert "not forecast: 1 (t1)" in task_of(trials([100, 2])).notes[-1]
+    assert "not forecast: 1 (t1)" in " ".join(task_of(trials([100, 2])).notes)
 
 
 @given(

@@ -17,6 +17,7 @@ from latentbench.errors import UsageError
 Kind = Literal["empty", "number", "time", "words"]
 
 MISSING = ["", "na", "n/a", "nan", "-nan", "nat", "null", "none", "#n/a", "<na>"]
+_MISSING = pa.array(MISSING, pa.large_string())
 _GROUPING = " '’\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _CONSTANTS = {"true": "1", "false": "0"}
 
@@ -30,7 +31,7 @@ def _number(mark: str, group: str) -> str:
 #: A number as written with each decimal mark. "1,234" and "1.234" fit both.
 NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
 #: A number with something about it, such as "2 kg", "$5" or "(1.3)".
-QUANTITY = r"\W{0,3}\d[\d.,]*\s?\D{0,5}"
+QUANTITY = r"[^\w#]{0,3}\d[\d.,]*\s?\D{0,5}"
 TIME_OF_DAY = r"(\d{1,3})[:.](\d\d)(?:[:.](\d\d))?([.,]\d+)?\s*([AaPp][Mm])?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = (
@@ -66,7 +67,10 @@ def share_matching(column: pd.Series, pattern: str) -> float:
 
 def blanked(column: pd.Series, missing: Sequence[str]) -> pd.Series:
     """A column of text with its missing cells null."""
-    return column.mask(column.str.lower().isin(MISSING) | column.isin(missing))
+    text = pa.array(column)
+    is_code = pc.is_in(text, pa.array(missing, text.type))
+    absent = np.asarray(pc.or_(pc.is_in(pc.ascii_lower(text), _MISSING), is_code))
+    return column.mask(absent) if absent.any() else column
 
 
 def numbers(column: pd.Series, decimal: str) -> pd.Series:

@@ -50,22 +50,23 @@ def is_clock(name: str, column: pd.Series) -> bool:
     """For a column of numbers, of datetimes or of text."""
     if column.dtype.kind in "mM":
         return True
-    words, known = words_of(name), column.dropna()
+    words = words_of(name)
     if column.dtype.kind != "f":
         times = cells.share_matching(column, f"{cells.TIME_OF_DAY}|{cells.DATE}")
         return bool(re.fullmatch(_TIME, words)) or times > 0.5
+    known = column.to_numpy()[np.isfinite(column.to_numpy())]
     changes = np.diff(known)
     whole = (known % 1 == 0).all()
     if re.fullmatch(_TIME, words) or words in _SURE_COUNTS or (words in CALENDAR and whole):
         return len(known) > 0
     if re.fullmatch(_COUNT, words):  # "steps" may be a pedometer's.
         return len(known) > 0 and bool(whole and _mostly(changes >= 0, 0.75))
+    if not LOOSE_NAME.fullmatch(words_of(re.sub(r"[][()]", " ", name))):
+        return False
     moves = changes[changes != 0]
     steady = _mostly(moves > 0, 0.8) or (len(moves) > 10 and (moves < 0).all())
     regular = len(moves) > 0 and _mostly(np.isclose(moves, np.median(moves), TOLERANCE, 0), 0.5)
-    rises = len(moves) > 0 and ((changes > 0).all() or (steady and regular))
-    with_unit = words_of(re.sub(r"[][()]", " ", name))
-    return bool(LOOSE_NAME.fullmatch(with_unit)) and rises
+    return len(moves) > 0 and bool((changes > 0).all() or (steady and regular))
 
 
 def is_ramp(column: pd.Series) -> bool:

@@ -132,9 +132,9 @@ def _typed(column: pd.Series, missing: list[str], decimal: str) -> pd.Series:
 
 def _check_numbers(table: Table, column: pd.Series, missing: list[str]) -> None:
     name = str(column.name)
-    given = table.frame[name].loc[column.index]
-    if given.dtype.kind != "f":
-        text = cells.blanked(given.astype("str"), missing)
+    given = table.frame[name]
+    if given.dtype.kind != "f" and (column.dtype.kind != "f" or column.hasnans):
+        text = cells.blanked(given.loc[column.index].astype("str"), missing)
         suspect = text if column.dtype.kind != "f" else text[column.isna()]
         wrong = suspect.notna() & cells.numbers(suspect, table.decimal).isna()
         if wrong.any():

@@ -7,9 +7,12 @@ import statistics
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, islice, zip_longest
+from itertools import accumulate, islice, takewhile, zip_longest
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from latentbench.data.recordings import cells
 from latentbench.data.recordings.clock import CLOCK_NAME, words_of
@@ -17,7 +20,7 @@ from latentbench.data.recordings.options import MAX_CHANNELS, ReadOptions, check
 from latentbench.data.recordings.table import Table, unique
 from latentbench.errors import UsageError
 
-#: The values must start within the first half of this many rows.
+#: The values must start within this many rows, or fewer if the rows are very long.
 HEAD = 400
 #: "#N/A" and "#DIV/0!" are a spreadsheet's values, not comments.
 COMMENT = r"(?:#|%|//)(?:$|[^A-Z]|[A-Z](?:$|[^A-Z/]))"
@@ -47,12 +50,17 @@ def grid_table(rows: Iterable[Sequence[str]], options: ReadOptions, delimiter: s
     if split(options.axes) not in ([], ROWS_ARE_STEPS):
         raise UsageError("a table's axes can only be time,channel; save it with one row a step")
     grid = _grid(rows, options)
+    # The length of each cell's text; NaN past the end of a short row.
+    sizes = pd.DataFrame(np.column_stack([grid[i].str.len() for i in grid]), grid.index, dtype="f4")
     head: list[Row] = grid.head(HEAD).to_numpy(object, na_value=None).tolist()
-    start = _first_values(head, split(options.missing))
+    start = _first_values(head, split(options.missing), grid.index[0])
     notes: list[str] = []
-    body = _body(grid.iloc[start:], delimiter, notes)
-    names = _names(_header(head[:start], body, delimiter, notes), body)
-    used = [i for i in body if (body[i].fillna("") != "").any() or names[i]]
+    steps = _steps(grid.iloc[start:], sizes.iloc[start:], delimiter, notes)
+    body, filled = grid.loc[steps], sizes.loc[steps] > 0
+    with_values = np.flatnonzero(filled.any()).tolist()
+    header = _header(head[:start], body, filled, delimiter, notes)
+    names = _names(header, with_values) if header else [""] * grid.shape[1]
+    used = sorted({*with_values, *(i for i in grid if names[i])})
     frame = body[used].set_axis(unique([names[i] for i in used]), axis=1)
     if not any(names) and len(used) > max(len(frame), 10) and split(options.axes) != ROWS_ARE_STEPS:
         raise UsageError(
@@ -76,19 +84,19 @@ def _grid(rows: Iterable[Sequence[str]], options: ReadOptions) -> pd.DataFrame:
         height, width = height + len(chunk), max(width, *map(len, chunk))
         check_size(width, "columns", 4 * MAX_CHANNELS)
         check_size(height * width, "cells")
-        columns = {i: pd.array(column, "str") for i, column in enumerate(zip_longest(*chunk))}
-        chunks.append(pd.DataFrame(columns, index=range(len(chunk))))
+        columns = (pa.array(column, pa.large_string()) for column in zip_longest(*chunk))
+        stripped = {str(i): pc.utf8_trim_whitespace(each) for i, each in enumerate(columns)}
+        chunks.append(pa.table(stripped or {"0": pa.nulls(len(chunk), pa.large_string())}))
         size = 1_000_000 // max(width, 10)
     if not width:
         raise NoValues("it is empty")
-    grid = pd.concat(chunks).set_axis(range(first, first + height))
-    grid = grid.apply(lambda column: column.astype("str").str.strip())
-    filled = (grid.fillna("") != "").any(axis=1)
-    return grid.loc[: filled[::-1].idxmax()]
+    grid = pa.concat_tables(chunks, promote_options="default").to_pandas()
+    return grid.set_axis(range(first, first + height)).set_axis(range(width), axis=1)
 
 
-def _first_values(head: list[Row], missing: list[str]) -> int:
+def _first_values(head: list[Row], missing: list[str], first_row: int) -> int:
     """The first row of values. Titles may hold numbers too, but not a full row of them."""
+    head = head[: max(40, 40_000 // len(head[0]))]
     kinds = [[cells.kind(cell, missing) for cell in row] for row in head]
     with_values = [row for row in kinds if {"number", "time"} & set(row)]
     if not with_values:
@@ -111,10 +119,11 @@ def _first_values(head: list[Row], missing: list[str]) -> int:
         """Words among values are a fault to report, unless the row is like "time, 400, 410"."""
         if not words[r] or not values[r]:
             return not words[r]
-        under_header = r > 0 and not values[r - 1] and 2 * words[r - 1] > len(valued)
+        above = next((a for a in range(r - 1, -1, -1) if words[a] and not values[a]), None)
+        under_header = above is not None and 2 * words[above] > len(valued)
         labels = pd.to_numeric(pd.Series(head[r]), errors="coerce").dropna()
-        rising = kinds[r][valued[0]] == "words" and (labels.diff().dropna() > 0).all()
-        return under_header or (values[r] >= words[r] and not rising)
+        could_label = values[r] < words[r] or (labels.diff().dropna() > 0).all()
+        return under_header or kinds[r][valued[0]] != "words" or not could_label
 
     start = full[0]
     while start and is_values(start - 1):
@@ -124,6 +133,11 @@ def _first_values(head: list[Row], missing: list[str]) -> int:
         not any(head[start]) or ("words" in kinds[start] and not any(words[:start]))
     ):
         start += 1
+    if len(passed := [r for r in range(start) if values[r] and not words[r]]) > 4:
+        raise UsageError(
+            f"it has values from row {first_row + passed[0]} and again, after some text, from row "
+            f"{first_row + start}; choose one table with --rows"
+        )
     return start
 
 
@@ -137,19 +151,22 @@ def _is_numbered_header(row: Row, below: list[Row]) -> bool:
     )
 
 
-def _body(grid: pd.DataFrame, delimiter: str, notes: list[str]) -> pd.DataFrame:
+def _steps(grid: pd.DataFrame, sizes: pd.DataFrame, delimiter: str, notes: list[str]) -> pd.Index:
     """The rows that are steps."""
-    lengths = grid.notna().sum(axis=1)
-    width = int(lengths[lengths > 0].mode().max())
-    first = grid[0].fillna("")
-    skipped = first.str.match(COMMENT)
+    counts = (sizes > 0).sum(axis=1)
+    end = (counts > 0)[::-1].idxmax()
+    counts, lengths, first = counts.loc[:end], sizes.loc[:end].count(axis=1), grid[0].loc[:end]
+    width = int(lengths[counts > 0].mode().max())
+    skipped = cells.matches(first, f"{COMMENT}.*")
+    skipped &= skipped.mean() < 0.5  # Otherwise they are labels such as "#1".
     if delimiter and width > 1:
-        skipped |= (lengths <= 1) & (first == "")
-    filled = (grid.fillna("") != "").sum(axis=1)
-    for row in grid.index[:0:-1]:
-        text = next(filter(None, grid.loc[row].dropna()), "")
-        is_remark = filled[row] == 1 and cells.kind(text) == "words" and filled.median() > 1
-        if text and not is_remark and not SUMMARY.fullmatch(text):
+        skipped |= (lengths <= 1) & (counts == 0)
+    for row in counts.index[:0:-1]:
+        column = (sizes.loc[row] > 0).idxmax()
+        text = grid.at[row, column] if counts[row] else ""
+        is_remark = counts[row] == 1 and cells.kind(text) == "words" and counts.median() > 1
+        is_summary = SUMMARY.fullmatch(text) and (grid[column] == text).sum() == 1
+        if text and not is_remark and not is_summary:
             break
         skipped[row] = True
     if skipped.any():
@@ -167,17 +184,20 @@ def _body(grid: pd.DataFrame, delimiter: str, notes: list[str]) -> pd.DataFrame:
         notes.append(
             f"{short.sum()} rows end early, from row {short.idxmax()}; the rest is missing"
         )
-    return grid[~skipped]
+    return skipped.index[~skipped]
 
 
-def _header(above: list[Row], body: pd.DataFrame, delimiter: str, notes: list[str]) -> list[Row]:
+def _header(
+    above: list[Row], body: pd.DataFrame, has_value: pd.DataFrame, delimiter: str, notes: list[str]
+) -> list[Row]:
     """The rows of labels over the values, last first."""
-    counts = (body.fillna("") != "").sum()
-    used = [i for i in body if 2 * counts[i] > len(body)] or [int(counts.idxmax())]
+    counts = has_value.sum()
+    used = np.flatnonzero(2 * counts > len(body)).tolist() or [int(counts.idxmax())]
     block: list[Row] = []
     for row in reversed(above):
         is_comment = re.match(COMMENT, row[0] or "")
         row = _uncommented(row, delimiter)
+        row = _rejoined(row) if delimiter == " " else row
         filled = [i for i, cell in enumerate(row) if cell]
         is_title = len(filled) == 1 and filled[0] <= used[0] and (len(used) > 1 or bool(block))
         # Under several rows of labels, pandas gives the name of the index a row of its own.
@@ -193,9 +213,12 @@ def _header(above: list[Row], body: pd.DataFrame, delimiter: str, notes: list[st
     if not block or not delimiter:
         return block
     named = max(sum(cell is not None for cell in row) for row in block)
-    if named <= used[-1]:
-        return _narrow_header(block[0][:named], body[used], delimiter, notes)
-    stray = body.iloc[:, named:].fillna("").ne("").any(axis=1)
+    if delimiter == " ":  # Spaces leave no empty cells, so labels fit only one to a column.
+        block = list(takewhile(lambda row: sum(map(bool, row)) == len(used), block)) or block[:1]
+        named = sum(map(bool, block[0]))
+    if named <= used[-1] or (delimiter == " " and named > len(used)):
+        return _misfit_header(block[0][:named], body[used], delimiter, notes)
+    stray = has_value.iloc[:, named:].any(axis=1)
     if stray.any() and len(block) == 1:
         raise UsageError(
             f"row {stray.idxmax()} has more cells than the {named} that the header names; mend "
@@ -218,25 +241,35 @@ def _uncommented(row: Row, delimiter: str) -> Row:
     return [first, *row[1:]]
 
 
-def _narrow_header(labels: Row, body: pd.DataFrame, delimiter: str, notes: list[str]) -> list[Row]:
-    """What to make of fewer labels than columns."""
+def _rejoined(row: Row) -> Row:
+    """With "time (s)" as one label again, where spaces split it."""
+    labels: list[str] = []
+    for word in filter(None, row):
+        if labels and word[0] in "([" and labels[-1][0] not in "([":
+            labels[-1] += f" {word}"
+        else:
+            labels.append(word)
+    return [*labels, *[None] * (len(row) - len(labels))]
+
+
+def _misfit_header(labels: Row, body: pd.DataFrame, delimiter: str, notes: list[str]) -> list[Row]:
+    """What to make of labels that are not one to a column."""
     width = body.shape[1]
-    counts_rows = body.iloc[:, 0].tolist() == [str(n + 1) for n in range(len(body))]
+    counts_rows = (cells.numbers(body.iloc[:, 0], ".").diff().iloc[1:] == 1).all()
     if width == len(labels) + 1 and counts_rows and width > 2:
-        return [["", *labels]]  # R leaves its row names without a label.
+        return [["", *labels]]  # R and pandas leave row numbers without a label.
     whole = body.apply(lambda column: column.fillna("0").str.fullmatch(r"-?\d+")).to_numpy().all()
     if delimiter == "," and whole and width <= 2 * len(labels):
         raise UsageError(
             f"the header names {len(labels)} columns but row {body.index[0]} has {width} cells; "
             "if its commas are decimal marks, give --decimal , or else skip the header with --rows"
         )
-    notes.append("the row above the values is shorter than they are, so the columns are numbered")
+    notes.append("the row above the values does not fit them, so the columns are numbered")
     return []
 
 
-def _names(header: list[Row], body: pd.DataFrame) -> list[str]:
+def _names(header: list[Row], used: list[int]) -> list[str]:
     """Labels are joined from the bottom up, as in "nose.x", until they tell the columns apart."""
-    used = [i for i in body if (body[i].fillna("") != "").any()]
     # OptiTrack puts a row of serial numbers between its markers' names and their coordinates.
     header = [
         row
@@ -244,7 +277,7 @@ def _names(header: list[Row], body: pd.DataFrame) -> list[str]:
         if not (depth and next(filter(None, row)) in ("ID", "Parent"))
         and not (depth == 0 < len(header) - 1 and _is_units(row))
     ]
-    names = [label or "" for label in header[0]] if header else [""] * body.shape[1]
+    names = [label or "" for label in header[0]]
     for row in header[1:]:
         counts = Counter(names[i] for i in used)
         if len(counts) == len(used) and "" not in counts:
@@ -255,7 +288,7 @@ def _names(header: list[Row], body: pd.DataFrame) -> list[str]:
                 names[i] = own or ""
             elif label and not (counts[names[i]] == 1 and CLOCK_NAME.fullmatch(words_of(names[i]))):
                 names[i] = f"{label}.{names[i]}"
-    if header and not names[0] and 0 in used:
+    if not names[0] and 0 in used:
         names[0] = "row index"
     return [" ".join(name.split()) for name in names]
 

@@ -70,6 +70,7 @@ class RecordingTask(Task):
         self.samples = int(np.clip(scoring.MAX_FORECAST // values, 32, Task.samples))
         self.most_windows = int(np.clip(FORECAST_VALUES // values, FEWEST_WINDOWS, MOST_WINDOWS))
         self.notes += self.describe_forecasts()
+        self.notes.append(f"Each model's training budget is scaled by {options.budget:g}.")
 
     def _describe_split(self) -> str:
         unit = "steps" if self.split_by == "time" else "sequences"
