@@ -62,7 +62,7 @@ def eq_7_by_loops(prior, factors, shown):
     def moments(precision, shift):
         return np.linalg.solve(precision, shift), np.linalg.inv(precision)
 
-    steps, count, size = factors.shift.shape
+    _, count, size = factors.shift.shape
     posterior, total = jax.jit(chain.condition)(prior, factors.only(shown)).chain, 0
     for n in range(count):
         q, p = dense(posterior, n), dense(prior, n)

@@ -31,6 +31,7 @@ from latentbench.models.training import Clock
 #: (networks, prior, the batch, the batch as the encoder sees it, key) -> the bound, summed.
 Bound = Callable[[Any, Chain, Frames, Frames, PRNGKeyArray], Float[Array, ""]]
 
+_AIDS = {"whiten": True, "input_noise": 1.0, "weight_decay": 0.5}
 _UNMASKED_SHARE = 0.05
 _VALIDATION_BATCHES = 4
 
@@ -59,6 +60,10 @@ def _mean_loss(loss: Loss, parameters: Any, data: Batches, key: PRNGKeyArray) ->
     return jax.lax.map(one, jnp.arange(_VALIDATION_BATCHES)).mean()
 
 
+def _is_video(problem: Problem) -> bool:
+    return len(problem.train.frame_shape) > 1
+
+
 def _stabilise(parameters: dict[str, Any]) -> dict[str, Any]:
     return {**parameters, "prior": parameters["prior"].stabilised()}
 
@@ -69,32 +74,40 @@ class Amortised(abc.ABC):
     batch: int = 10
     #: Longer sequences are trained on windows of this many steps.
     window: int = 200
-    base_rate: float = 1e-2
+    base_rate: float = 3e-3
     prior_rate: float = 1e-2
     prior: Literal["general", "stationary"] = "general"
     #: The prior's A starts as this multiple of the identity.
-    persistence: float = 0.9
+    persistence: float = 0.5
     #: The networks that read and draw single frames; `width` and `depth` size the "mlp".
     network: Literal["affine", "mlp", "conv"] = "mlp"
     width: int = 64
     depth: int = 2
-    whiten: bool = False
+    # Three aids against overfitting. None takes a value from `_AIDS` for images, and else none.
+    whiten: bool | None = None
     #: The standard deviation of the noise that is added to the encoder's input in training.
-    input_noise: float = 0.0
-    weight_decay: float = 0.0
+    input_noise: float | None = None
+    weight_decay: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch", "window", "base_rate", "prior_rate", "width", "depth"):
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
         for name in ("input_noise", "weight_decay"):
-            if not getattr(self, name) >= 0:
+            if not (getattr(self, name) or 0) >= 0:
                 raise ValueError(f"{name} must be 0 or more, not {getattr(self, name)}")
         if not 0 <= self.persistence < 1:
             raise ValueError(f"persistence must be from 0 to below 1, not {self.persistence}")
 
     @abc.abstractmethod
     def fit(self, problem: Problem, *, key: PRNGKeyArray) -> FittedAmortised: ...
+
+    def grid(self, problem: Problem) -> dict[str, tuple]:
+        """The paper's two rates, and the same further choices for all five models."""
+        rates = {"base_rate": (1e-3, 1e-2), "prior_rate": (1e-3, 1e-2)}
+        start = {"prior": ("general", "stationary"), "persistence": (0.5, 0.99)}
+        aids = {name: (type(value)(), value) for name, value in _AIDS.items()}
+        return rates | start | (aids if _is_video(problem) else {"whiten": aids["whiten"]})
 
     def frame_network(
         self, problem: Problem, outputs: int, rng: np.random.Generator, gain: float
@@ -115,11 +128,16 @@ class Amortised(abc.ABC):
 
     def decoder(self, problem: Problem, rng: np.random.Generator) -> Decoder:
         shape = problem.train.frame_shape
-        log_scale = jax.device_put(np.zeros(shape[0] if len(shape) == 1 else 1, np.float32))
+        log_scale = jax.device_put(np.zeros(1 if _is_video(problem) else shape[0], np.float32))
         if self.network == "conv":
             return Decoder(ConvDecoder(problem.latent_dim, shape, rng, 0.3), log_scale)
         sizes = [problem.latent_dim, *self._hidden, int(np.prod(shape))]
         return Decoder(MLP(sizes, rng, 0.3), log_scale)
+
+    def _aid(self, name: str, problem: Problem) -> Any:
+        if (chosen := getattr(self, name)) is not None:
+            return chosen
+        return _AIDS[name] if _is_video(problem) else 0
 
     @property
     def _hidden(self) -> list[int]:
@@ -130,10 +148,10 @@ class Amortised(abc.ABC):
     ) -> tuple[Preprocessing, Prior, Any]:
         """Train the networks and a prior, keeping those with the best validation bound."""
         rng = numpy_rng(key)
-        preprocessing = Preprocessing.fit(problem.train, self.whiten)
+        preprocessing = Preprocessing.fit(problem.train, self._aid("whiten", problem))
         sizes = {"batch": self.batch, "window": self.window, "mask": mask}
         frames = preprocessing.apply(problem.train.trimmed())
-        data = Batches.plan(frames, rng, input_noise=self.input_noise, **sizes)
+        data = Batches.plan(frames, rng, input_noise=self._aid("input_noise", problem), **sizes)
 
         validate = None
         if problem.validation is not None:
@@ -154,7 +172,9 @@ class Amortised(abc.ABC):
             data,
             rules={
                 "prior": training.Rule(training.cosine(self.prior_rate, periods=2)),
-                "networks": training.Rule(training.plateau(self.base_rate), self.weight_decay),
+                "networks": training.Rule(
+                    training.plateau(self.base_rate), self._aid("weight_decay", problem)
+                ),
             },
             steps=training.steps_for(self.steps, problem.budget),
             key=key,
