@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from latentbench.contract import LinearSystem, NotApplicable, Problem
@@ -33,22 +35,28 @@ class Oracle:
         if system is None:
             raise NotApplicable("the task declares no true system")
         if isinstance(system, LinearSystem):
-            size, seen = len(system.matrix), system.emission
-            dynamics = Dynamics(
-                initial_mean=system.initial_mean,
-                initial_cov=system.initial_cov,
-                matrix=system.matrix,
-                control=np.zeros((size, train.inputs.shape[2])),
-                offset=np.zeros(size),
-                cov=system.process_cov,
+            return KalmanInference(
+                _as_model(system, train.inputs.shape[2]), Scaling.identity(train)
             )
-            model = LinearGaussian(dynamics, seen.matrix, seen.offset, seen.variance)
-            return KalmanInference(model, Scaling.identity(train))
         affordable = np.clip(
             PARTICLE_STEPS // train.lengths.sum(), FEWEST_PARTICLES, MOST_PARTICLES
         )
         particles = 1 if is_deterministic(system) else self.particles or int(affordable)
         return ParticleInference(system, particles)
+
+
+@jax.enable_x64(True)
+def _as_model(system: LinearSystem, inputs: int) -> LinearGaussian:
+    size, seen = len(system.matrix), system.emission
+    dynamics = Dynamics(
+        initial_mean=jnp.array(system.initial_mean),
+        initial_cov=jnp.array(system.initial_cov),
+        matrix=jnp.array(system.matrix),
+        control=jnp.zeros((size, inputs)),
+        offset=jnp.zeros(size),
+        cov=jnp.array(system.process_cov),
+    )
+    return LinearGaussian(dynamics, *map(jnp.array, (seen.matrix, seen.offset, seen.variance)))
 
 
 class KalmanInference(FittedLinearGaussian):

@@ -282,10 +282,11 @@ def _names(header: list[Row], used: list[int]) -> list[str]:
         counts = Counter(names[i] for i in used)
         if len(counts) == len(used) and "" not in counts:
             break
-        spread = accumulate((label or "" for label in row), lambda left, label: label or left)
-        for i, (own, label) in enumerate(zip(row, spread, strict=True)):
+        labels = [label or "" for label in row]
+        spread = list(accumulate(labels, lambda left, label: label or left))
+        for i, (own, label) in enumerate(zip(labels, spread, strict=True)):
             if not names[i]:
-                names[i] = own or ""
+                names[i] = own
             elif label and not (counts[names[i]] == 1 and CLOCK_NAME.fullmatch(words_of(names[i]))):
                 names[i] = f"{label}.{names[i]}"
     if not names[0] and 0 in used:

@@ -166,7 +166,7 @@ def _gather(parts: list[tuple[str, str, Part]], options: ReadOptions) -> Recordi
         raise UsageError(f"{first_title}: every value of the outputs is missing")
     notes = [note for *_, part in parts for note in part.notes] + _likely_codes(outputs)
     return Recording(
-        Sequences(outputs, lengths, inputs),
+        Sequences(outputs, np.array(lengths), inputs),
         truth,
         unique(ids),
         first.outputs,

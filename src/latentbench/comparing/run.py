@@ -46,8 +46,7 @@ def compare_records(
         raise UsageError("a Recording has been read already: give the options for reading to read")
     recording = source if isinstance(source, Recording) else read_with(source, reading)
     task, name = RecordingTask(recording, comparing), comparing.name or _default_name(source)
-    for note in [*recording.notes, *task.notes]:
-        tell(note[0].upper() + note[1:])
+    tell("\n".join([*(f"Note: {note}." for note in recording.notes), *task.notes]))
     running = dataclasses.replace(running, seeds=running.seeds or 1)
     tables = {"split": exports.split(task.ids, task.stretches)}
     if len(sizes) > 1:
@@ -58,10 +57,15 @@ def compare_records(
         task.latent_dim = sizes[0] if sizes else task.latent_dim
         task.notes.append(f"Latent size {task.latent_dim}.")
     tell(task.notes[-1])
-    found = runner.run_records(dataclasses.replace(running, tasks=[(name, task)]))
+    found = _run({name: task}, running)
     if running.reports is not None:
         _write_tables(tables, found, running.results, running.reports)
     return found
+
+
+def _run(tasks: dict[str, RecordingTask], running: RunOptions, **changes: Any) -> list[Record]:
+    changes["tasks"] = list(tasks.items())
+    return runner.run_records(dataclasses.replace(running, **changes))
 
 
 def _default_name(source: Any) -> str:
@@ -85,16 +89,8 @@ def _validate(
         trial.scored, trial.latent_dim = "validation", size
         trial.describe_forecasts()
     tell(f"Trying the latent sizes {sizes} on validation data.")
-    found = runner.run_records(
-        dataclasses.replace(
-            running,
-            tasks=list(trials.items()),
-            seeds=1,
-            keep_models=False,
-            results=running.settings / "latent-dims",
-            reports=None,
-        )
-    )
+    folder = running.settings / "latent-dims"
+    found = _run(trials, running, seeds=1, keep_models=False, results=folder, reports=None)
     return pd.DataFrame(
         {"model": r.model, "latent_dim": trials[r.task].latent_dim}
         | {task.tune_by: r.scores.get(task.tune_by, float("nan"))}

@@ -204,7 +204,7 @@ class RecordingTask(Task):
             scores.values.update(self.judge_latents(truth, decoded))
         except NotApplicable as reason:
             scores.not_applicable["r2"] = str(reason)
-        names = [self.state_names[d] for d in known]
+        names = [self.state_names[d] for d in known.tolist()]
         scores.values.update(_by_name("r2", names, metrics.r2(truth, decoded)))
         return scores
 
