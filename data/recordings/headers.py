@@ -283,7 +283,7 @@ def _names(header: list[Row], used: list[int]) -> list[str]:
         if len(counts) == len(used) and "" not in counts:
             break
         labels = [label or "" for label in row]
-        spread = list(accumulate(labels, lambda left, label: label or left))
+        spread: list[str] = list(accumulate(labels, lambda left, label: label or left))
         for i, (own, label) in enumerate(zip(labels, spread, strict=True)):
             if not names[i]:
                 names[i] = own
