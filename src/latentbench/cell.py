@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from latentbench import fingerprints, machine, records
 from latentbench.contract import NotApplicable, Problem
 from latentbench.curves import Curve
-from latentbench.errors import Unavailable
+from latentbench.errors import Unavailable, tell
 from latentbench.records import Record
 from latentbench.timing import timed
 
@@ -142,10 +142,9 @@ def _capped(artefacts: dict[str, Any]) -> dict[str, Any]:
 
 def _saved(cell: Cell, fitted: Any) -> dict[str, bytes]:
     from latentbench import saving
-    from latentbench.errors import UsageError, tell
 
     try:
         return {KEPT_MODEL: saving.dumps(fitted)}
-    except UsageError as error:
+    except Exception as error:  # The scores are good, and are not lost over this.
         tell(f"Scored but not kept: {cell}: {error}")
         return {}

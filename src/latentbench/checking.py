@@ -9,17 +9,20 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import tempfile
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from latentbench import isolation, registry, scoring, settings, sources
+from latentbench import isolation, registry, saving, scoring, settings, sources
 from latentbench.cell import pose
 from latentbench.contract import Emission, LinearSystem, NonlinearSystem, NotApplicable, Sequences
+from latentbench.errors import UsageError
 from latentbench.task import Dataset, Split
 
 BUDGET = 0.01
@@ -105,6 +108,8 @@ class _Checker:
             self.padding()
         with self.finding("inputs"):
             self.inputs()
+        with self.finding("saving and loading", otherwise="note"):
+            self.saving()
         if thorough:
             with self.finding("no inputs, no validation data, a known emission"):
                 self.attempt(made_up(inputs=0))
@@ -161,6 +166,13 @@ class _Checker:
             raise _Breach(
                 "a later input changed an earlier forecast step; inputs[:, h] drives step h"
             )
+
+    def saving(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            saving.save(self.fitted, path := Path(folder, "model.npz"))
+            loaded = self.predict(saving.load(path), self.dataset.test.data)
+        if changed := _differences(loaded, self.predicted, 0.0):
+            raise _Breach(f"they changed {changed}; keep all state in the fitted object's fields")
 
     def adopt(self, dataset: Dataset) -> None:
         self.fitted, self.predicted = self.attempt(dataset)
@@ -232,7 +244,7 @@ class _Checker:
 
 def _explain(error: Exception) -> str:
     """A breach explains itself. Any other error is placed at its last line outside libraries."""
-    if isinstance(error, _Breach | scoring.BadPrediction):
+    if isinstance(error, _Breach | scoring.BadPrediction | UsageError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
     frame = ([each for each in frames if not sources.is_installed(each.filename)] or frames)[-1]

@@ -87,8 +87,8 @@ def _identity(parcel: Parcel) -> Parcel:
 
 # What follows runs on Dask's workers.
 
-#: By run and thread.
-_workers: dict[str, dict[int, Worker]] = {}
+#: For each Dask thread, its run and its worker. The next run ends one that a killed client left.
+_workers: dict[int, tuple[str, Worker]] = {}
 _finished: set[str] = set()
 _lock = threading.Lock()
 
@@ -105,20 +105,24 @@ class _Job:
 
     def worker(self) -> Worker:
         with _lock:
-            if self.run not in _workers and self.harness != _harness():
-                raise UsageError("a Dask worker has another version of latentbench than this one")
-            mine = _workers.setdefault(self.run, {})
-            if (thread := threading.get_ident()) not in mine:
+            run, worker = _workers.get(thread := threading.get_ident(), ("", None))
+            if worker is None or run != self.run:
+                if worker is not None:
+                    worker.cancel()
+                if self.harness != _harness():
+                    raise UsageError("a Dask worker has another version of latentbench than this")
                 # A daemon may have no children lest they outlive it, which ours cannot.
                 multiprocessing.current_process().daemon = False
-                mine[thread] = Worker(len(mine), self.limits)
+                worker = Worker([*_workers, thread].index(thread), self.limits)
+                _workers[thread] = self.run, worker
             if self.run in _finished:
-                mine[thread].cancel()
-            return mine[thread]
+                worker.cancel()
+            return worker
 
 
 def _finish(run: str) -> None:
     with _lock:
         _finished.add(run)
-        for worker in _workers.pop(run, {}).values():
-            worker.cancel()
+        for owner, worker in _workers.values():
+            if owner == run:
+                worker.cancel()

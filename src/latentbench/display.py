@@ -85,7 +85,7 @@ class Display:
 
     def _status(self, done: float) -> str:
         counted = f"{self._count} of {len(self._seconds)} cells"
-        if done <= 0:
+        if not self._count and done < 0.05 * self._total:
             return counted
         left = (time.monotonic() - self._began) * max(self._total - done, 0.0) / done
         return f"{counted}, about {datetime.timedelta(seconds=round(left))} left"

@@ -102,7 +102,7 @@ class RunOptions(CellOptions):
     Parameters
     ----------
     seeds
-        How many seeds: 3 by default, 2 with --quick.
+        How many seeds: by default 3, or 2 with --quick, or 1 in compare.
     quick
         A twentieth of the training, on a few tasks unless --task names some.
     keep_models

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import importlib
 import multiprocessing
 import os
 import signal
@@ -189,6 +190,10 @@ def _run(cell: Cell) -> tuple[Outcome, bool, bool]:
     start = GlobalSettings.now()
     with contextlib.suppress(Exception, SystemExit):  # It recurs, and is recorded, in the fit.
         cell.task.open(), cell.model.open()
+        # Our models put off slow imports, which would otherwise count towards the first fit.
+        for module in cell.model.sources:
+            if module.startswith("latentbench."):
+                importlib.import_module(module)
     by_import, imported = bool(start.changes()), GlobalSettings.now()
     told = time.monotonic()
 

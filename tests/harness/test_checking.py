@@ -37,7 +37,7 @@ def statuses(text, **how):
 
 def test_a_good_model_passes_and_video_is_only_a_note():
     found = statuses(GOOD, thorough=True)
-    assert [finding.status for finding in found] == ["ok"] * 9 + ["note"]
+    assert [finding.status for finding in found] == ["ok"] * 10 + ["note"]
 
 
 @pytest.mark.parametrize(
@@ -77,6 +77,13 @@ def test_a_good_model_passes_and_video_is_only_a_note():
 def test_each_breach_is_found_and_explained(good, bad, name, message):
     failed = [f for f in statuses(GOOD.replace(good, bad), thorough=True) if f.status == "failed"]
     assert any(f.name.startswith(name) and message in f.message for f in failed), failed
+
+
+def test_a_model_that_cannot_be_saved_gets_a_note():
+    found = statuses(GOOD.replace("level: float", "level: float\n    hook: object = print"))
+    assert [(f.name, f.status) for f in found if f.status != "ok"] == [
+        ("saving and loading", "note")
+    ]
 
 
 @pytest.mark.parametrize(("file", "model"), [("numpy", "autoregression"), ("equinox", "gru")])
