@@ -7,7 +7,7 @@ import statistics
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, islice, takewhile, zip_longest
+from itertools import islice, takewhile, zip_longest
 
 import numpy as np
 import pandas as pd
@@ -282,11 +282,11 @@ def _names(header: list[Row], used: list[int]) -> list[str]:
         counts = Counter(names[i] for i in used)
         if len(counts) == len(used) and "" not in counts:
             break
-        labels = [label or "" for label in row]
-        spread: list[str] = list(accumulate(labels, lambda left, label: label or left))
-        for i, (own, label) in enumerate(zip(labels, spread, strict=True)):
+        label = ""  # A merged cell has its text in its first column alone.
+        for i, own in enumerate(row):
+            label = own or label
             if not names[i]:
-                names[i] = own
+                names[i] = own or ""
             elif label and not (counts[names[i]] == 1 and CLOCK_NAME.fullmatch(words_of(names[i]))):
                 names[i] = f"{label}.{names[i]}"
     if not names[0] and 0 in used:
