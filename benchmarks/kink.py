@@ -155,7 +155,7 @@ class Kink(Task):
             data, _ = simulate(KINK, np.zeros((1, length, 0)), np.random.default_rng(length))
             times: list[float] = []
             # The first call compiles. Of the rest the fastest is the least disturbed.
-            while len(times) < 2 or (len(times) < 10 and sum(times[1:]) < 0.2):
+            while len(times) < 2 or (len(times) < 100 and sum(times[1:]) < 0.2):
                 began = time.process_time()
                 float(fitted.bound(data, key=key))
                 times.append(time.process_time() - began)

@@ -113,7 +113,7 @@ class Pendulum(Video):
         Claim("RP-LDS", ANGLE_CLAIM, tuple(Decodes(m, ANGLE) for m in papers.NETWORK_MODELS)),
         Claim(
             "RP-LDS",
-            "The control that it cites: with masking, the SVAE decodes the pendulum's velocity.",
+            "The cited control: with masking, the SVAE decodes the pendulum's velocity.",
             (Decodes("svae[mask=40]", VELOCITY),),
         ),
     )

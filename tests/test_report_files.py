@@ -81,7 +81,7 @@ def awkward(tmp_path_factory):
 
 
 def test_the_report_is_the_same_bytes_in_any_order_and_clips_nothing(tmp_path, monkeypatch):
-    cost = {"length": [128, 256], "cpu_s": [0.1, 0.2]}
+    cost = {"length": [128, 256, 512], "cpu_s": [0.1, 0.2, 0.4]}
     records = scored("kink", cost=cost) + row("kink", "pca", nlpp=[2, 3], role="floor")
     write_report({"mine": records}, tmp_path / "first")
     render, clipped = Canvas.render, []

@@ -71,6 +71,8 @@ def test_win_rates_average_over_tasks_and_a_failure_loses():
     ranking = statistics.ranking(sections_of(records + row("v", "rare", nlpp=[-9, -9])))
     assert ranking.win_rate.to_dict() == {"a": 0.75, "b": 0.75, "c": 0}
     assert ranking.loc["a", ["low", "high"]].tolist() == [0.5, 1]
+    lone = statistics.ranking(sections_of(row("u", "a", r2=[0.9]) + row("u", "b", r2=[0.5])))
+    assert lone.win_rate.tolist() == [1, 0] and lone.low.isna().all()
 
 
 def test_every_status_has_its_row_and_reason():
@@ -102,7 +104,9 @@ def test_quick_and_full_records_are_never_pooled():
 
 def test_folders_merge_and_count_a_shared_cell_once():
     there = row("t", "a", rmse=[2, 6], fit_cpu_s=[7, 7], first_seed=1)
-    summary = summary_of(row("t", "a", rmse=[1, 2, None], fit_cpu_s=[1, 1, 1]), there=there)
+    here = row("t", "a", rmse=[1, 2], fit_cpu_s=[1, 1])
+    died = row("t", "a", rmse=[None], first_seed=2, data_fingerprint="")
+    summary = summary_of(here + died, there=there)
     assert summary.loc[0, ["metric", "mean", "n"]].tolist() == ["rmse", 3, 3]
 
 
@@ -214,10 +218,10 @@ def test_beating_needs_a_significant_difference(vcdt, expected):
 
 
 @pytest.mark.parametrize(("power", "expected"), [(2.8, "reproduced"), (2.0, "not reproduced")])
-def test_growth_is_the_slope_at_the_longest_lengths(power, expected):
+def test_growth_is_judged_without_the_fixed_cost(power, expected):
     records = []
     for model, slope in (("vcdt", 1.1), ("gpssm-cubic", power)):
-        cost = {"length": [1, 2, 4], "cpu_s": [1, 1, 2**slope]}
+        cost = {"length": [1, 2, 4, 8], "cpu_s": [50 + length**slope for length in (1, 2, 4, 8)]}
         records += row("kink", model, nlpp=[1], artefacts={"cost": cost})
     assert verdict("cost is linear", records) == expected
 

@@ -49,7 +49,7 @@ class Beats:
 
 @dataclass(frozen=True)
 class Grows:
-    """The model's cost grows as T to this power, to the nearest whole power, at the longest T."""
+    """Beyond a fixed part, the model's cost grows as T to this power, give or take a half."""
 
     model: str
     power: int

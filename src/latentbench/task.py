@@ -92,7 +92,7 @@ class Task(abc.ABC):
 
     #: For the report: the paper's claims, its numbers, and its figures.
     claims: ClassVar[tuple[Claim, ...]] = ()
-    published: tuple[Published, ...] = ()
+    published: ClassVar[tuple[Published, ...]] = ()
     figures: ClassVar[tuple[ScoreFigure | OwnFigure, ...]] = ()
 
     #: A factor on every model's training budget.

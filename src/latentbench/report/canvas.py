@@ -33,7 +33,6 @@ STYLE = seaborn.axes_style("ticks") | {
     "axes.titlepad": 4,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.formatter.useoffset": False,
     "axes.formatter.limits": (-4, 5),
     "xtick.major.size": 2.5,
     "ytick.major.size": 2.5,
@@ -189,8 +188,8 @@ class Canvas:
         low, high = axis.get_view_interval()
         if low > 0 and high / low < 300:
             steps = (1, 2, 5) if high / low < 20 else (1, 3)
-            ticks = np.outer(10.0 ** np.arange(np.log10(low) // 1, np.log10(high)), steps).ravel()
-            ticks = ticks[(low <= ticks) & (ticks <= high)].tolist()
+            near = np.outer(10.0 ** np.arange(np.log10(low) // 1, np.log10(high)), steps).ravel()
+            ticks = near[(low <= near) & (near <= high)].tolist()
             axis.set_major_locator(
                 ticker.FixedLocator(ticks) if ticks[1:] else ticker.MaxNLocator(3)
             )
@@ -218,6 +217,8 @@ class Canvas:
         self.figure.set_size_inches(width, height)
         for axes, (x, y, across, up) in self._panels:
             axes.set_position((x / width, (y + below) / height, across / width, up / height))
+            _fold_offset(axes.xaxis)
+            _fold_offset(axes.yaxis)
         if labels:
             handles = [Line2D([], [], **style) for style in self._legend.values()]
             spacing = {"labelspacing": 0.3, "columnspacing": 1.0, "handlelength": 2.2}
@@ -238,6 +239,15 @@ class Canvas:
         file = io.BytesIO()
         self.figure.savefig(file, format=kind, dpi=DPI, metadata=metadata)
         return file.getvalue()
+
+
+def _fold_offset(axis: Axis) -> None:
+    """Move a common factor of the ticks from the corner, where it collides, into the label."""
+    formatter = axis.get_major_formatter()
+    formatter.set_locs(axis.get_majorticklocs().tolist())
+    axis.get_offset_text().set_visible(False)
+    if offset := formatter.get_offset():
+        axis.label.set_text(f"{axis.get_label_text()} {'×' * offset[0].isdigit()}{offset}")
 
 
 def stretch_wide_range(

@@ -45,7 +45,7 @@ def draw_all(sections: Sequence[Section], ranking: pd.DataFrame, *, public: bool
     """A `public` report shows no outside data."""
     colours = palette(entry for section in sections for entry in section.entries)
     plans = [*_overview(sections, ranking), *_papers_scores(sections)]
-    for section in sections:
+    for section in sections[: score_plots.MAX_TASKS]:
         plans += _of_task(section, public)
     # Publishers refuse Type 3 fonts, but embedding TrueType doubles a figure's cost. It is for the
     # overview and the papers' figures.
@@ -117,7 +117,9 @@ def _of_task(section: Section, public: bool) -> Iterator[Plan]:
         if not isinstance(own, ScoreFigure) and (outside_data or not own.shows_outside_data):
             draw = partial(lambda own, canvas: own.draw(canvas, section.entries), own)
             yield Plan(section.name, safe_name(own.name), own.caption, draw)
-    usual = [section.headline, "nlpp", "rmse", "r2", *section.scored_metrics]
+    # Where there are scale-free scores, the loudest channel would decide the plain ones.
+    pair = ("nlpp_scaled", "nrmse") if "nrmse" in section.scored_metrics else ("nlpp", "rmse")
+    usual = [section.headline, *pair, "r2", *section.scored_metrics]
     metrics = [m for m in dict.fromkeys(usual) if m in section.scored_metrics and m not in TIMINGS]
     ranked = section.ranked(section.headline)
     panels = [Panel(section.name if i == 0 else "", m, ranked) for i, m in enumerate(metrics[:3])]

@@ -11,6 +11,7 @@ from latentbench.files import safe_name
 from latentbench.report.formats import Table
 from latentbench.report.gallery import Picture
 from latentbench.report.results import Section
+from latentbench.report.score_plots import MAX_ROWS, MAX_TASKS
 from latentbench.report.tables import provenance
 from latentbench.report.verdicts import NOT_RUN, Judged
 
@@ -41,6 +42,8 @@ def render(
         provenance=provenance(entries),
         quick=any(entry.budget == "quick" for entry in entries),
         failed=sum(entry.failed for entry in entries),
+        crowded=len(sections) > MAX_TASKS or any(len(s.entries) > MAX_ROWS for s in sections),
+        limits=(MAX_TASKS, MAX_ROWS),
         claims=judged,
         # A report of the user's own recordings should open on those.
         any_verdict=any(claim.verdict != NOT_RUN for claim in judged),

@@ -249,7 +249,8 @@ def _reconcile(first: Run, second: Run) -> Run:
     if _standing(first) != _standing(second) or _standing(first) == 2:
         return min(first, second, key=_standing)
     a, b = first.record, second.record
-    if (a.fingerprint, a.data_fingerprint) != (b.fingerprint, b.data_fingerprint):
+    # A cell whose worker died has no fingerprint of its data.
+    if a.fingerprint != b.fingerprint or len({a.data_fingerprint, b.data_fingerprint} - {""}) > 1:
         raise _conflict(first, second, "code, settings or data")
     if a.status != b.status:
         # The same cell, tried again after a failure.

@@ -16,7 +16,7 @@ from latentbench.report.canvas import LINE_HEIGHT, Canvas, stretch_wide_range, t
 from latentbench.report.formats import rounded
 from latentbench.report.results import Entry, Section
 
-#: The most rows, and tasks, that one figure shows. The tables have them all.
+#: The most rows, and tasks, that figures show. The tables have them all.
 MAX_ROWS, MAX_TASKS = 24, 20
 LABELS = {
     "r2": "R²",
@@ -26,6 +26,8 @@ LABELS = {
     "r2_velocity_swinging": "R², velocity while swinging",
     "nlpp": "NLPP (nats per value)",
     "rmse": "RMSE (units of the data)",
+    "nrmse": "scale-free RMSE",
+    "nlpp_scaled": "scale-free NLPP (nats)",
     "coverage90": "coverage of the 90% band",
     "fit_cpu_s": "CPU time of a fit (s)",
 }
@@ -129,7 +131,8 @@ def ranks(canvas: Canvas, ranking: pd.DataFrame, sections: Sequence[Section]) ->
         canvas.explain(entries)
         axes.plot([row.low, row.high], [place, place], color=canvas.colour(entries[0]), lw=1.5)
         axes.plot(row.win_rate, place, **canvas.marker(entries[0]))
-    axes.set(xlim=(-0.03, 1.03), xticks=[0, 0.5, 1], xlabel="win rate, with its 95% interval")
+    label = "win rate, with its 95% interval" if ranking.low.notna().any() else "win rate"
+    axes.set(xlim=(-0.03, 1.03), xticks=[0, 0.5, 1], xlabel=label)
 
 
 def against_time(canvas: Canvas, sections: Sequence[Section]) -> None:

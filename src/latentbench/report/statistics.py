@@ -80,6 +80,8 @@ def ranking(sections: Sequence[Section]) -> pd.DataFrame:
         for section in sections
         if section.scored_metrics
     }
+    if not fields:
+        return pd.DataFrame()
     counts = pd.Series([entry.label for field in fields.values() for entry in field]).value_counts()
     labels = pd.Index(sorted(counts.index[counts > len(fields) / 2]))
     # Row 0 is the estimate itself, and the rest are resamples.
@@ -100,13 +102,15 @@ def ranking(sections: Sequence[Section]) -> pd.DataFrame:
             "tasks": counts[labels],
         }
     )
-    return frame.dropna().sort_values("win_rate", ascending=False, kind="stable")
+    if len(fields) == 1 and all(len(e.scored) < 2 for field in fields.values() for e in field):
+        frame[["low", "high"]] = np.nan  # One task and one seed leave nothing to resample.
+    return frame.dropna(subset="win_rate").sort_values("win_rate", ascending=False, kind="stable")
 
 
 def _resample(count: int, rng: np.random.Generator) -> np.ndarray:
     """How often each item is drawn in each resample, after a row of ones."""
-    draws = rng.multinomial(count, np.full(count, 1 / count), RESAMPLES) if count else []
-    return np.vstack([np.ones(count), *draws])
+    draws = rng.multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    return np.vstack([np.ones(count), draws])
 
 
 def _win_rates(entries: Sequence[Entry], metric: str, rng: np.random.Generator) -> np.ndarray:

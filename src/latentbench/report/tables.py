@@ -9,8 +9,9 @@ import pandas as pd
 
 from latentbench.declarations import Published
 from latentbench.files import safe_name
+from latentbench.records import Record
 from latentbench.report.formats import Cell, Table, rounded
-from latentbench.report.results import MARKS, Entry, Section, row_order
+from latentbench.report.results import MARKS, TIMINGS, Entry, Section, row_order
 from latentbench.report.statistics import paired, reference, unbeaten
 
 BOLD = (
@@ -23,10 +24,15 @@ def provenance(entries: Collection[Entry]) -> str:
     """The seeds, budget and version behind some entries."""
     seeds = sorted({entry.asked for entry in entries})
     count = str(seeds[0]) if len(seeds) == 1 else f"{seeds[0]} to {seeds[-1]}"
-    budgets = " and ".join(sorted({entry.budget for entry in entries}))
+    budgets = " and ".join(sorted({_budget(entry.records[0]) for entry in entries}))
     versions = {r.versions.get("latentbench", "") for entry in entries for r in entry.records}
     release = " and ".join(sorted(versions - {""})) or "of unknown version"
-    return f"{count} seed{'s' * (seeds != [1])}, {budgets} budget, latentbench {release}."
+    return f"{count} seed{'s' * (seeds != [1])}, {budgets}, latentbench {release}."
+
+
+def _budget(record: Record) -> str:
+    scaled = record.budget == "full" and record.budget_share != 1
+    return f"{record.budget_share:g} of the full budget" if scaled else f"{record.budget} budget"
 
 
 def key_to_marks(entries: Iterable[Entry]) -> str:
@@ -50,7 +56,8 @@ def _score(entry: Entry | None, metric: str, bold: Collection[Entry] = (), marks
         status, reason = entry.absence(metric)
         return Cell("n/a" if status == "not-applicable" else status, marks=marks, reason=reason)
     marks = f"{marks} ({estimate.n}/{entry.asked})".strip() if short else marks
-    return Cell(rounded(estimate), estimate.mean, entry in bold, marks, short)
+    text = "< 0.01" if metric in TIMINGS and estimate.mean < 0.01 else rounded(estimate)
+    return Cell(text, estimate.mean, entry in bold, marks, short)
 
 
 def _name(entry: Entry, marks: str = "") -> Cell:
@@ -137,7 +144,7 @@ def ranks(ranking: pd.DataFrame, sections: Sequence[Section]) -> Table:
         [
             Cell(title),
             Cell(f"{row.win_rate:.2f}", row.win_rate),
-            Cell(f"{row.low:.2f} to {row.high:.2f}", row.low),
+            Cell(f"{row.low:.2f} to {row.high:.2f}" if row.low >= 0 else "", row.low),
             Cell(str(row.tasks), row.tasks),
         ]
         for title, row in zip(ranked_titles(ranking, sections), ranking.itertuples(), strict=True)
@@ -162,7 +169,8 @@ def beside_published(sections: Sequence[Section]) -> dict[str, Table]:
 
 
 def _beside_published(parts: Sequence[tuple[Section, Published]]) -> Table:
-    first, rows, shown = parts[0][1], [], []
+    first, rows = parts[0][1], []
+    shown: list[Entry] = []
     for method in first.numbers:
         numbers = [column.numbers[method] for _, column in parts]
         rows.append([Cell(method), Cell("published"), *(Cell(f"{x:.3f}", x) for x in numbers)])

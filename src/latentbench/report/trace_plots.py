@@ -84,7 +84,7 @@ def forecasts(canvas: Canvas, section: Section, *, outside_data: bool) -> None:
                 axes.fill_between(
                     steps, line["lower"], line["upper"], color=colour, alpha=0.3, lw=0
                 )
-                axes.plot(steps, line["mean"], color=colour, lw=1.5)
+                axes.plot(steps, line["mean"], color=colour, lw=1.3, zorder=4)
         # The same range for all, and one that no wild forecast can stretch without bound.
         limits = np.array([axes.get_ylim() for axes in row])
         low, high = limits[:, 0].min(), limits[:, 1].max()
@@ -99,7 +99,7 @@ def forecasts(canvas: Canvas, section: Section, *, outside_data: bool) -> None:
         for axes in row if place(panel)[:2] == place(panels[-1])[:2] else ():
             axes.set_xticks([])
     for axes in grid[-1]:
-        axes.set_xlabel("step of the test data")
+        axes.set_xlabel("step")
 
 
 def horizon(canvas: Canvas, section: Section) -> None:
@@ -176,8 +176,9 @@ def curves(canvas: Canvas, section: Section) -> None:
             for name, (label, style) in CURVES.items():
                 steps, loss = _array(curve["step"]), _array(curve.get(name, ()))
                 if (known := np.isfinite(loss)).any():
-                    own = {"color": canvas.colour(entry)} if name == "train" else {}
-                    axes.plot(steps[known], loss[known], **(canvas.key(label, **style) | own))
+                    (line,) = axes.plot(steps[known], loss[known], **canvas.key(label, **style))
+                    if name == "train":
+                        line.set_color(canvas.colour(entry))
                     late += loss[known][known.sum() // 10 :].tolist()
         # The first steps' losses would dwarf the part that shows whether a fit has converged.
         if spread := np.ptp(late):

@@ -1,4 +1,4 @@
-"""A verdict on each claim, by rules that were fixed before any run."""
+"""A verdict on each claim, computed from the records."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from latentbench.declarations import Beats, Check, Comparable, Decodes, Grows, NearOne
-from latentbench.report.results import Entry, Estimate, Section
+from latentbench.report.results import Entry, Section
 from latentbench.report.statistics import SIGNIFICANCE, paired
 from latentbench.task import Task
 
@@ -112,18 +114,20 @@ def _apply(check: Check, entries: Sequence[Entry]) -> Finding:
             )
             return _finding(gain, p < SIGNIFICANCE, gain < 0, text)
         case Grows(model, power):
-            slope = Estimate.of(map(_exponent, first.artefacts("cost").values())).mean
+            slope = _exponent(list(first.artefacts("cost").values()))
             text = f"the cost of {model} grows as T^{slope:.2f}"
             return _finding(slope, abs(slope - power) <= 0.5, abs(slope - power) > 0.5, text)
 
 
 def _finding(value: float, holds: bool, fails: bool, evidence: str) -> Finding:
     if math.isnan(value):
-        return Finding(NOT_RUN, "the records lack a measurement, or don't share their data")
+        return Finding(NOT_RUN, "the records lack a usable measurement, or differ in their data")
     return Finding(REPRODUCED if holds else NOT_REPRODUCED if fails else INCONCLUSIVE, evidence)
 
 
-def _exponent(cost: Mapping[str, Sequence[float]]) -> float:
-    """The log-log slope between the two longest lengths, where fixed costs matter least."""
-    (*_, short, long), (*_, fast, slow) = cost["length"], cost["cpu_s"]
-    return math.log(slow / fast) / math.log(long / short)
+def _exponent(costs: Sequence[Mapping[str, Sequence[float]]]) -> float:
+    """p in a + b T^p, for lengths that double: the rises between them are free of a."""
+    rises = np.diff(np.mean([cost["cpu_s"] for cost in costs], axis=0)) if costs else np.zeros(1)
+    if rises.min() <= 0:
+        return math.nan
+    return np.polyfit(np.log(costs[0]["length"][1:]), np.log(rises), 1)[0]
