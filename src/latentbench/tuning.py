@@ -13,7 +13,7 @@ from typing import Any
 
 import tomli_w
 
-from latentbench import files, isolation, records, registry, runner, settings
+from latentbench import files, isolation, metrics, records, registry, runner, settings
 from latentbench.cell import Cell, pose
 from latentbench.errors import UsageError, tell
 from latentbench.options import MAX_SEEDS, TuneOptions
@@ -43,8 +43,8 @@ class Search:
 
     def ranking(self) -> list[int]:
         """Best first. A tie goes to the defaults."""
-        sign = -1 if (self.metric or "").startswith("r2") else 1
-        losses = [math.inf if score is None else sign * score for score in self.scores]
+        metric = self.metric or ""
+        losses = [math.inf if x is None else metrics.loss(metric, x) for x in self.scores]
         return sorted(range(len(losses)), key=losses.__getitem__)
 
     def keep(self, places: int) -> None:
