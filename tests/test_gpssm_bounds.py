@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from latentbench.models.gpssm.expansion import expand
+from latentbench.models.gpssm.expansion import Tables, as_function_of, expand
 from latentbench.models.gpssm.families import (
     FAMILIES,
     Batch,
@@ -156,8 +156,10 @@ def test_the_fast_moments_and_their_derivatives_are_those_of_gpjax(kernel):
     z, noise = rng.standard_normal((6, 3)), rng.standard_normal((size, inducing, 6))
 
     def fast(gp):
-        at = expand(gp.given_draws(noise), z[:, :size], z[:, size:])
-        return jnp.sum(at.mean**2 + jnp.log(at.variance)), list(at)
+        tables = Tables.of(gp.given_draws(noise))
+        at, saved = expand(kernel, jax.lax.stop_gradient(tables), z[:, :size], z[:, size:])
+        mean, variance = as_function_of(tables, *jax.tree.map(lambda a: a[None], (at[:2], saved)))
+        return jnp.sum(mean**2 + jnp.log(variance)), list(at)
 
     def plain(gp):
         f = gp.given_draws(noise)

@@ -3,6 +3,9 @@
 Squared distances are one matrix product, and each derivative reuses what the values computed.
 """
 
+from __future__ import annotations
+
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,10 +15,12 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float
 
-from latentbench.models.gpssm.process import Moments, Prior
+from latentbench.models.gpssm.process import Affine, Moments
 
 #: Keeps a variance that rounding took below zero fit for a square root.
 _LEAST_VARIANCE = 1e-12
+#: The kernel values in one block of the gradient's sum.
+_BLOCK = 2**15
 
 
 def _rbf(squared: Array) -> tuple[Array, Array]:
@@ -52,41 +57,49 @@ def _with_slope(argument: Array, value: Array, slope: Array) -> Array:
 _with_slope.defjvps(lambda tangent, _, argument, value, slope: tangent * slope, None, None)
 
 
-@jax.custom_vjp
-def _quadratic(matrix: Array, k: Array, product: Array) -> Array:
-    """k' matrix k for a symmetric matrix, given product = matrix k."""
-    return jnp.sum(k * product, axis=1)
-
-
-def _quadratic_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array, None]:
-    k, product = saved
-    return (k * grad[:, None]) @ k.mT, 2 * grad[:, None] * product, None
-
-
-_quadratic.defvjp(lambda m, k, p: (_quadratic(m, k, p), (k, p)), _quadratic_backward)
-
-
 def profile(kernel: str, squared: Array) -> tuple[Array, Array]:
     """The correlation at squared scaled distances, and its slope as a constant."""
     value, slope = _PROFILES[kernel](stop_gradient(squared))
     return _with_slope(squared, value, slope), slope
 
 
+class Tables(NamedTuple):
+    """A `Moments` as the matrices that its evaluation multiplies by."""
+
+    #: The squared scaled distance to each inducing point is [z², z, 1] times this.
+    distances: Float[Array, "D 2*E+1 M"]
+    affine: Float[Array, "D E+1"]
+    variance: Float[Array, " D"]
+    #: These two apply to correlations, not covariances.
+    weights: Float[Array, "D #B M"]
+    shrinkage: Float[Array, "D M M"]
+
+    @classmethod
+    def of(cls, f: Moments) -> Tables:
+        inducing = f.prior.inducing.T[None]
+        precision = jnp.exp(-2 * f.prior.log_lengthscale)[..., None]
+        scaled = inducing * precision
+        constant = jnp.sum(scaled * inducing, axis=1, keepdims=True)
+        terms = [jnp.broadcast_to(precision, scaled.shape), -2 * scaled, constant]
+        variance = jnp.exp(f.prior.log_variance)
+        scale = variance[:, None, None]
+        weights, shrinkage = scale * f.weights.mT, scale**2 * f.shrinkage
+        return cls(jnp.concatenate(terms, 1), f.mean_function.weights, variance, weights, shrinkage)
+
+
+def _powers(z: Float[Array, "B E"], copies: int) -> Float[Array, "D B 2*E+1"]:
+    return jnp.tile(jnp.concatenate([z**2, z, jnp.ones_like(z[:, :1])], axis=1), (copies, 1, 1))
+
+
 def correlations(
-    prior: Prior, z: Float[Array, "n E"]
-) -> tuple[Float[Array, "D M n"], Float[Array, "D M n"]]:
-    """k(Z, z) over the kernel's variance, and its slope in the squared scaled distance."""
-    inducing = prior.inducing[None]
-    precision = jnp.exp(-2 * prior.log_lengthscale)[:, None]
-    scaled = inducing * precision
-    constant = jnp.sum(scaled * inducing, axis=-1, keepdims=True)
-    terms = [jnp.broadcast_to(precision, scaled.shape), -2 * scaled, constant]
-    powers = jnp.concatenate([z**2, z, jnp.ones_like(z[:, :1])], axis=1).T
-    return profile(prior.kernel, jnp.tensordot(jnp.concatenate(terms, axis=-1), powers, 1))
+    kernel: str, tables: Tables, z: Float[Array, "B E"]
+) -> tuple[Float[Array, "D B M"], Float[Array, "D B M"]]:
+    """k(z, Z) over the kernel's variance, and its slope in the squared scaled distance."""
+    return profile(kernel, _powers(z, len(tables.distances)) @ tables.distances)
 
 
 class Expansion(NamedTuple):
-    """The Jacobians are with respect to the state, and carry no gradient."""
+    """The moments of f, and their Jacobians with respect to the state."""
 
     mean: Float[Array, "*T B D"]
     variance: Float[Array, "*T B D"]
@@ -94,33 +107,116 @@ class Expansion(NamedTuple):
     variance_jacobian: Float[Array, "*T B D D"]
 
 
-def expand(f: Moments, states: Float[Array, "*T B D"], inputs: Float[Array, "*T B U"]) -> Expansion:
-    """Under `jit`, the fields that the caller leaves unused cost nothing."""
-    *leading, size = states.shape
-    points = jnp.concatenate([states, inputs], axis=-1).reshape(math.prod(leading), -1)
-    k, slope = correlations(f.prior, points)
-    scale = jnp.exp(f.prior.log_variance)[:, None, None]
-    weights, shrinkage = scale * f.weights, scale**2 * f.shrinkage
+class Saved(NamedTuple):
+    """What the gradient reuses."""
 
-    def weighted(a: Float[Array, "D M n"]) -> Float[Array, "D M n"]:
-        return (a.reshape(*a.shape[:2], -1, weights.shape[-1]) * weights[:, :, None]).reshape(
-            a.shape
+    z: Float[Array, "*T B E"]
+    k: Float[Array, "*T D B M"]
+    #: The derivatives of the mean and the variance in each squared distance.
+    mean_slope: Float[Array, "*T D B M"]
+    variance_slope: Float[Array, "*T D B M"]
+
+
+def expand(
+    kernel: str, tables: Tables, states: Float[Array, "B D"], inputs: Float[Array, "B U"]
+) -> tuple[Expansion, Saved]:
+    """Under `jit`, the parts that the caller leaves unused cost nothing."""
+    z, size = jnp.concatenate([states, inputs], axis=1), states.shape[1]
+    k, slope = correlations(kernel, tables, z)
+    product = k @ tables.shrinkage
+    saved = Saved(z, k, slope * tables.weights, -2 * slope * product)
+
+    # A row for each coordinate of the state, and one that sums over the inducing points.
+    linear = tables.distances[:, z.shape[1] :][:, :size]
+    basis = jnp.concatenate([linear, jnp.ones_like(linear[:, :1])], axis=1)
+    basis = jnp.pad(basis, ((0, 0), (0, -(size + 1) % 4), (0, 0))).mT
+
+    def jacobian(slopes: Float[Array, "D B M"]) -> Float[Array, "B D D"]:
+        sums = (slopes @ basis).swapaxes(0, 1)
+        quadratic = 2 * states[:, None] * tables.distances[None, :, :size, 0]
+        return sums[..., :size] + quadratic * sums[..., size, None]
+
+    mean = Affine(tables.affine)(z) + jnp.sum(k * tables.weights, axis=-1).T
+    variance = tables.variance[None] - jnp.sum(k * product, axis=-1).T
+    return Expansion(
+        mean,
+        jnp.maximum(variance, _LEAST_VARIANCE),
+        tables.affine[None, :, :size] + jacobian(saved.mean_slope),
+        jacobian(saved.variance_slope),
+    ), saved
+
+
+@jax.custom_vjp
+def as_function_of(
+    tables: Tables, moments: tuple[Array, Array], saved: Saved
+) -> tuple[Float[Array, "T B D"], Float[Array, "T B D"]]:
+    """The means and variances of T calls of `expand`, given their gradient in the tables."""
+    return moments
+
+
+def _pull_back(kept: tuple[Tables, Saved], grads: tuple[Array, Array]) -> tuple:
+    """The sum over blocks of steps, each small enough to stay in the processor's cache."""
+    tables, saved = kept
+    steps = len(saved.k)
+    block = max(1, min(_BLOCK // saved.k[0].size, steps))
+
+    def add(index: Array, total: Tables) -> Tables:
+        # The last block overlaps the one before it, whose steps must not count twice.
+        start = jnp.minimum(index * block, steps - block)
+        part, of_moments = jax.tree.map(
+            lambda a: jax.lax.dynamic_slice_in_dim(a, start, block), (saved, grads)
         )
+        new = (start + jnp.arange(block) >= index * block)[:, None, None]
+        gradient = _gradient(part, *(new * grad for grad in of_moments), tables.weights.shape[1] == 1)
+        return jax.tree.map(jnp.add, total, gradient)
 
-    def through_distances(grad: Float[Array, "D M n"]) -> Float[Array, "D D n"]:
-        inducing = f.prior.inducing[:, :size]
-        basis = jnp.concatenate([inducing, jnp.ones_like(inducing[:, :1])], axis=1).T
-        sums = jnp.broadcast_to(basis, (size, *basis.shape)) @ grad
-        precision = jnp.exp(-2 * f.prior.log_lengthscale[:, :size, None])
-        return 2 * precision * (points.T[None, :size] * sums[:, -1:] - sums[:, :-1])
+    zeros = jax.tree.map(jnp.zeros_like, tables)
+    return jax.lax.fori_loop(0, -(-steps // block), add, zeros), None, None
 
-    def by_point(a: Array) -> Array:
-        return jnp.moveaxis(a, -1, 0).reshape(*leading, *a.shape[:-1])
 
-    product = stop_gradient(shrinkage @ k)
-    mean = f.mean_function(points).T + weighted(k).sum(axis=1)
-    variance = jnp.maximum(scale[:, 0] - _quadratic(shrinkage, k, product), _LEAST_VARIANCE)
-    mean_jacobian = f.mean_function.weights[:, :size, None] + through_distances(weighted(slope))
-    variance_jacobian = -2 * through_distances(product * slope)
-    jacobians = stop_gradient((mean_jacobian, variance_jacobian))
-    return Expansion(*map(by_point, (mean, variance, *jacobians)))
+def _gradient(
+    saved: Saved, of_mean: Float[Array, "T B D"], of_variance: Float[Array, "T B D"], shared: bool
+) -> Tables:
+    size, width = of_mean.shape[-1], saved.z.shape[-1]
+
+    def by_component(a: Float[Array, "T D B M"]) -> Float[Array, "D TB M"]:
+        return a.swapaxes(0, 1).reshape(size, -1, a.shape[-1])
+
+    on_mean, on_variance = of_mean.mT[..., None], of_variance.mT[..., None]
+    of_distances = by_component(on_mean * saved.mean_slope + on_variance * saved.variance_slope)
+    powers, k = _powers(saved.z.reshape(-1, width), size), by_component(saved.k)
+    return Tables(
+        powers.mT @ of_distances,
+        of_mean.reshape(-1, size).T @ powers[0, :, width:],
+        of_variance.sum(axis=(0, 1)),
+        by_component(on_mean).mT @ k if shared else jnp.sum(on_mean * saved.k, axis=0),
+        -(k * by_component(on_variance)).mT @ k,
+    )
+
+
+as_function_of.defvjp(lambda tables, moments, saved: (moments, (tables, saved)), _pull_back)
+
+
+def expand_along(
+    f: Moments, states: Float[Array, "*T D"], inputs: Float[Array, "*T U"]
+) -> Expansion:
+    """`expand` at any number of known points, a block at a time, for one set of weights.
+
+    The moments are differentiable in f.
+    """
+    tables, leading = Tables.of(f), states.shape[:-1]
+    count = math.prod(leading)
+    blocks = -(-count * tables.weights.size // _BLOCK)
+    rows = -(-count // blocks)
+
+    def blocked(a: Array) -> Array:
+        flat = a.reshape(count, a.shape[-1])
+        return jnp.pad(flat, ((0, blocks * rows - count), (0, 0))).reshape(blocks, rows, a.shape[-1])
+
+    evaluate = functools.partial(expand, f.prior.kernel, stop_gradient(tables))
+    at, saved = jax.lax.map(lambda z: evaluate(*z), (blocked(states), blocked(inputs)))
+    mean, variance = as_function_of(tables, (at.mean, at.variance), saved)
+    return jax.tree.map(
+        lambda a: a.reshape(-1, *a.shape[2:])[:count].reshape(*leading, *a.shape[2:]),
+        at._replace(mean=mean, variance=variance),
+    )

@@ -160,7 +160,7 @@ def bound(
     samples = draws.x.shape[1] // batch.moves.shape[1]
     each = functools.partial(for_each, samples)
     pushes = each(q.b) + matvec(each(q.chol_s), draws.x)
-    drive = Drive(pushes[0], each(q.a), pushes[1:], each(batch.inputs), draws.f)
+    drive = Drive(pushes[0], each(batch.inputs), each(q.a), pushes[1:], draws.f)
     path, squares = family.draw(model.gp, drive, each(q.b[1:]), draws.u)
 
     (precision, shift), constant = evidence(model.noises, batch.observations)

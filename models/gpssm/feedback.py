@@ -22,7 +22,7 @@ from latentbench.models.algebra import (
     symmetric,
 )
 from latentbench.models.chain import Potentials
-from latentbench.models.gpssm.expansion import correlations, expand
+from latentbench.models.gpssm.expansion import Tables, correlations, expand_along
 from latentbench.models.gpssm.families import Batch, Family, Model, Posterior, evidence, for_each
 
 #: The most of Q that S_t gives up to make room for the variance of f.
@@ -49,10 +49,8 @@ def posterior(
     family: Family, model: Model, batch: Batch, visited: Visited
 ) -> tuple[Posterior, ClosedLoop]:
     x = visited.states[:-1]
-    steps, samples, count, size = x.shape
-    inputs = for_each(samples, batch.inputs)
-    at = expand(model.gp.marginal(), x.reshape(steps, -1, size), inputs)
-    f, slopes = at.mean.reshape(x.shape), at.mean_jacobian.reshape(*x.shape, size)
+    inputs = jnp.tile(batch.inputs[:, None], (1, x.shape[1], 1, 1))
+    f, _, slopes, _ = expand_along(model.gp.marginal(), x, inputs)
     centre, slope = x.mean(axis=1), slopes.mean(axis=1)
     intercept = f.mean(axis=1) - matvec(slope, centre)
     misfit = f - matvec(slope[:, None], x) - intercept[:, None]
@@ -115,7 +113,8 @@ def curvature(
 ) -> Curvature:
     gp, (steps, count), size = model.gp, batch.moves.shape, states.shape[-1]
     z = jnp.concatenate([states[:-1], batch.inputs], axis=-1).reshape(steps * count, -1)
-    k = jnp.exp(gp.prior.log_variance)[:, None, None] * correlations(gp.prior, z)[0]
+    tables = Tables.of(gp.marginal())
+    k = tables.variance[:, None, None] * correlations(gp.prior.kernel, tables, z)[0].mT
     affine = jnp.concatenate([z, jnp.ones_like(z[:, :1])], axis=1).T
     features = jnp.concatenate([gp.whitener @ k, jnp.tile(affine, (size, 1, 1))], axis=1)
     features *= batch.moves.reshape(1, 1, -1)

@@ -19,7 +19,7 @@ from latentbench.models.gpssm.feedback import Curvature, Visited
 from latentbench.models.gpssm.prediction import FittedGPSSM, as_batch
 from latentbench.models.gpssm.process import Affine, SparseGP
 from latentbench.models.gpssm.starts import Start
-from latentbench.models.gpssm.step import Data, State, Step, assemble
+from latentbench.models.gpssm.step import Data, Metric, State, Step, assemble
 from latentbench.models.identification import learns_first_state, require_transitions
 from latentbench.models.scaling import Scaling
 from latentbench.models.training import Adam, Rule
@@ -35,16 +35,16 @@ K = dict(
     damp=0.01,
     trust=1.0,
     z=0.2,
-    c=0.05,
+    c=0.0,
     ell=2.0,
     trial=0.15,
     pole=0,
     s2=1.0,
-    rem=8,
+    rem=4, eps=.1,
     truth=0,
     anchor=0,
     lsd=1.5,
-    phases=1,
+    phases=2, fresh=.5, every=4, prox=10, ridge=1, floor=1, qmin=1e-6,
     q=1.0,
     kr=1,
     qr=1,
@@ -69,7 +69,7 @@ def fit(settings: GPSSM, problem: Problem, key: PRNGKeyArray) -> FittedGPSSM:
     count = -(-len(windows) // -(-len(windows) // fitting))
     first = learns_first_state(data, size, settings.window)
     step = Step(
-        settings.family, settings.trajectories, count, settings.mean_function == "linear", first
+        settings.family, settings.trajectories, count, first
     )
     batch = as_batch(windows[order])
 
@@ -194,7 +194,7 @@ def _initialise(
         "emission": (start.noises.matrix, start.noises.offset),
         "observation": start.noises.log_observation,
     }
-    prior = assemble(settings.kernel, parameters)[0]
+    prior = assemble(settings.kernel, parameters, K['floor'])[0]
     rows = rng.permutation(len(points))[:2000]
     gp = jax.jit(SparseGP.regression)(
         prior, Affine(start.weights), points[rows], residuals[rows], np.exp(log_noise)
@@ -203,7 +203,7 @@ def _initialise(
     weights = inducing + width + 1
     curvature = Curvature(np.zeros((size, weights) * 2), np.zeros((size, weights, weights)))
     visited = Visited(remembered, np.zeros_like(states[1:]))
-    return State(Adam.start(parameters, {}), gp, _anywhere(points[:, :size]), visited, curvature)
+    return State(Adam.start(parameters, {}), gp, _anywhere(points[:, :size]), visited, Metric(curvature, gp.root, np.eye(size * (weights if settings.mean_function == 'linear' else inducing))), np.float64(0))
 
 
 def _anywhere(states: Float[np.ndarray, "n D"]) -> Gaussian:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from latentbench.models import chain
 from latentbench.models.algebra import matmul, matvec
-from latentbench.models.gpssm.expansion import correlations, expand, profile
+from latentbench.models.gpssm.expansion import Expansion, expand_along, Tables, as_function_of, correlations, expand, profile
 from latentbench.models.gpssm.process import JITTER, Moments
 
 
@@ -21,9 +21,9 @@ class Drive(NamedTuple):
     """All that a trajectory depends on beside f: x' = gain (mean + sd f_noise) + push."""
 
     first: Float[Array, "B D"]
+    inputs: Float[Array, "T B U"]
     gain: Float[Array, "T B D D"]
     push: Float[Array, "T B D"]
-    inputs: Float[Array, "T B U"]
     f_noise: Float[Array, "T B D"]
 
 
@@ -35,11 +35,6 @@ class Path(NamedTuple):
     variance: Float[Array, "T B D"]
 
 
-def _recur(gains: Float[Array, "T B D D"], pushes: Float[Array, "T+1 B D"]) -> Array:
-    """The path x' = gain x + push, which starts at the first push."""
-    return chain.propagate(jnp.concatenate([jnp.zeros_like(gains[:1]), gains]), pushes)
-
-
 @jax.custom_vjp
 def _deviations(kicks: Float[Array, "T+1 B D"], gains: Float[Array, "T B D D"]) -> Array:
     """Zero, differentiated as the path d' = gain d + kick, which starts at the first kick."""
@@ -47,52 +42,56 @@ def _deviations(kicks: Float[Array, "T+1 B D"], gains: Float[Array, "T B D D"]) 
 
 
 def _deviations_backward(gains: Array, grad: Array) -> tuple[Array, None]:
-    return _recur(gains.mT[::-1], grad[::-1])[::-1], None
+    backwards = jnp.concatenate([jnp.zeros_like(gains[:1]), gains.mT[::-1]])
+    return chain.propagate(backwards, grad[::-1])[::-1], None
 
 
 _deviations.defvjp(lambda kicks, gains: (jnp.zeros_like(kicks), gains), _deviations_backward)
 
 
-def _advance(gain: Array, push: Array, noise: Array, mean: Array, variance: Array) -> Array:
-    return matvec(gain, mean + jnp.sqrt(variance) * noise) + push
-
-
 def beside(f: Moments, drive: Drive) -> Path:
     """f_t = x_t: the GP takes no part in the draw, and is evaluated along it."""
-    states = _recur(drive.gain, jnp.concatenate([drive.first[None], drive.push]))
-    fixed = stop_gradient(states[:-1])
-    at, moved = expand(f, fixed, drive.inputs), states[:-1] - fixed
-    return Path(
-        states,
-        at.mean + matvec(at.mean_jacobian, moved),
-        at.variance + matvec(at.variance_jacobian, moved),
-    )
+    gains = jnp.concatenate([jnp.zeros_like(drive.gain[:1]), drive.gain])
+    states = chain.propagate(gains, jnp.concatenate([drive.first[None], drive.push]))
+    fixed = stop_gradient(states)
+    at = expand_along(f, fixed[:-1], drive.inputs)
+    return _moved(Path(fixed, at.mean, at.variance), at, states - fixed)
 
 
 def through(f: Moments, drive: Drive) -> Path:
     """f_t is drawn from its moments at x_t, independently at each step.
 
-    Autodiff through the loop would add up an M x M gradient at every step. So the loop only finds
-    the states. The moments are then evaluated at all of them at once, and the exact gradient passes
-    back in time through their Jacobians.
+    Autodiff through the loop would add up an M x M gradient at every step. So the loop runs
+    without it and keeps the Jacobians, through which the exact gradient passes back in time.
     """
-    fixed_f, (first, *fixed_terms) = stop_gradient((f, drive))
+    tables = Tables.of(f)
+    fixed, (first, *terms) = stop_gradient((tables, drive))
 
-    def step(x: Array, terms: list[Array]) -> tuple[Array, Array]:
-        gain, push, inputs, noise = terms
-        x = _advance(gain, push, noise, *expand(fixed_f, x, inputs)[:2])
-        return x, x
+    def step(x: Array, terms: list[Array]) -> tuple[Array, tuple]:
+        inputs, *others = terms
+        at, saved = expand(f.prior.kernel, fixed, x, inputs)
+        x = _advance(at.mean, at.variance, *others)
+        return x, (x, at, saved)
 
-    states = jnp.concatenate([first[None], jax.lax.scan(step, first, fixed_terms)[1]])
-    at = expand(f, states[:-1], drive.inputs)
-    kicks = _advance(drive.gain, drive.push, drive.f_noise, at.mean, at.variance)
+    later, at, saved = jax.lax.scan(step, first, terms)[1]
+    mean, variance = as_function_of(tables, (at.mean, at.variance), saved)
+    kicks = _advance(mean, variance, drive.gain, drive.push, drive.f_noise)
     sd_slope = drive.f_noise / (2 * jnp.sqrt(at.variance))
     gains = matmul(drive.gain, at.mean_jacobian + sd_slope[..., None] * at.variance_jacobian)
     moved = _deviations(jnp.concatenate([drive.first[None], kicks]), stop_gradient(gains))
+    return _moved(Path(jnp.concatenate([first[None], later]), mean, variance), at, moved)
+
+
+def _advance(mean: Array, variance: Array, gain: Array, push: Array, noise: Array) -> Array:
+    return matvec(gain, mean + jnp.sqrt(variance) * noise) + push
+
+
+def _moved(path: Path, at: Expansion, moved: Float[Array, "T+1 B D"]) -> Path:
+    """The path, differentiable in its states. `moved` is zero, and carries their gradient."""
     return Path(
-        states + moved,
-        at.mean + matvec(at.mean_jacobian, moved[:-1]),
-        at.variance + matvec(at.variance_jacobian, moved[:-1]),
+        path.states + moved,
+        path.mean + matvec(at.mean_jacobian, moved[:-1]),
+        path.variance + matvec(at.variance_jacobian, moved[:-1]),
     )
 
 
@@ -103,29 +102,27 @@ def conditioned(f: Moments, drive: Drive) -> Path:
     what the loop carries, because a product is cheaper than a triangular solve.
     """
     steps, batch, size = drive.push.shape
-    scale = jnp.exp(f.prior.log_variance)[:, None, None]
-    precision = jnp.exp(-2 * f.prior.log_lengthscale)
-    all_noise = drive.f_noise.T
+    tables, precision = Tables.of(f), jnp.exp(-2 * f.prior.log_lengthscale)
+    scale, all_noise = tables.variance[:, None, None], drive.f_noise.T
 
     def step(carry: tuple[Array, ...], terms: tuple[Array, ...]) -> tuple[tuple[Array, ...], Path]:
         x, visited, ks, inverse = carry
-        slot, gain, push, inputs, noise = terms
+        slot, inputs, gain, push, noise = terms
         z = jnp.concatenate([x, inputs], axis=1)
-        k = scale * correlations(f.prior, z)[0]
-        product = f.shrinkage @ k
+        k = correlations(f.prior.kernel, tables, z)[0]
+        product = k @ tables.shrinkage
         squared = jnp.tensordot(precision, (visited - z.T[..., None]) ** 2, 1)
-        shared = (ks @ product.mT[..., None])[..., 0]
-        cross = scale * profile(f.prior.kernel, squared)[0] - shared
+        cross = scale * profile(f.prior.kernel, squared)[0] - (ks @ product[..., None])[..., 0]
         # The inverse is zero at the steps to come, which masks them.
         row = (inverse @ cross[..., None])[..., 0]
-        mean = f.mean_function(z).T + (k * f.weights).sum(1) + (row * all_noise).sum(-1)
-        variance = jnp.abs(scale[:, 0] - (k * product).sum(1) - (row**2).sum(-1))
+        mean = f.mean_function(z).T + (k * tables.weights).sum(-1) + (row * all_noise).sum(-1)
+        variance = jnp.abs(scale[:, 0] - (k * product).sum(-1) - (row**2).sum(-1))
         new = slot[None, None] - (row[..., None, :] @ inverse)[..., 0, :]
         new = new / jnp.sqrt(variance + JITTER)[..., None]
         inverse = inverse + slot[None, None, :, None] * new[..., None, :]
         visited = visited + slot[None, None] * z.T[..., None]
-        ks = ks + slot[None, None, :, None] * k.mT[..., None, :]
-        x = _advance(gain, push, noise, mean.T, variance.T)
+        ks = ks + slot[None, None, :, None] * k[..., None, :]
+        x = _advance(mean.T, variance.T, gain, push, noise)
         return (x, visited, ks, inverse), Path(x, mean.T, variance.T)
 
     count, width = f.prior.inducing.shape

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from latentbench.contract import Forecast, Latents, NotApplicable, Sequences
 from latentbench.models.gpssm import feedback
-from latentbench.models.gpssm.expansion import expand
+from latentbench.models.gpssm.expansion import Tables, expand
 from latentbench.models.gpssm.families import (
     FAMILIES,
     Batch,
@@ -29,6 +29,8 @@ from latentbench.models.scaling import Scaling
 
 #: The filter is compiled for this many steps of one sequence, and so serves data of any shape.
 _BLOCK = 50
+#: The least share of a forecast's variance that lies within its components.
+_LEAST_WITHIN = 0.5
 
 
 def as_batch(data: Sequences) -> Batch:
@@ -126,7 +128,7 @@ def _filter_block(
     model: Model, state: Gaussian, outputs: Float[Array, "T P"], inputs: Float[Array, "T U"]
 ) -> tuple[Gaussian, Filtered]:
     """A Gaussian filter that matches moments through f on a fixed set of points."""
-    f, size = model.gp.marginal(), len(state.mean)
+    f, size = Tables.of(model.gp.marginal()), len(state.mean)
     unit, process = _unit_points(size), jnp.exp(model.noises.log_process)
     seen, _ = evidence(model.noises, outputs[:, None])
 
@@ -138,7 +140,7 @@ def _filter_block(
         root = jax.scipy.linalg.solve_triangular(inner, chol.T, lower=True)
         cov, gaps = root.T @ root, unit @ root
         mean = prior.mean + cov @ (shift - precision @ prior.mean)
-        at = expand(f, mean[None] + gaps, jnp.tile(drive, (len(unit), 1)))
+        at, _ = expand(model.gp.prior.kernel, f, mean[None] + gaps, jnp.tile(drive, (len(unit), 1)))
         next_mean = at.mean.mean(axis=0)
         next_gaps = at.mean - next_mean[None]
         next_cov = next_gaps.T @ next_gaps / len(unit) + jnp.diag(at.variance.mean(0) + process)
@@ -165,20 +167,32 @@ def _forecast(
     """Each trajectory draws one u. The noise of a step's own transition is integrated out."""
     (size, inducing), noises = model.gp.mean.shape, model.noises
     noise = jax.random.normal(key, (inducing + 1 + len(inputs), samples, size))
-    f = model.gp.given_draws(noise[:inducing].transpose(2, 0, 1))
+    f = Tables.of(model.gp.given_draws(noise[:inducing].transpose(2, 0, 1)))
     first = last.mean[None] + noise[inducing] @ jnp.linalg.cholesky(last.cov).T
 
     def step(x: Array, terms: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        at = expand(f, x, jnp.tile(terms[0], (samples, 1)))
+        at, _ = expand(model.gp.prior.kernel, f, x, jnp.tile(terms[0], (samples, 1)))
         variance = at.variance + jnp.exp(noises.log_process)[None]
         return at.mean + jnp.sqrt(variance) * terms[1], (at.mean, variance)
 
     _, moments = jax.lax.scan(step, first, (inputs, noise[inducing + 1 :]))
     mean, variance = (a.swapaxes(0, 1) for a in moments)
-    return (
+    return _blended(
         mean @ noises.matrix.T + noises.offset[None, None],
         variance @ noises.matrix.T**2 + jnp.exp(noises.log_observation)[None, None],
     )
+
+
+def _blended(mean: Float[Array, "S H P"], variance: Float[Array, "S H P"]) -> tuple[Array, Array]:
+    """Wider components nearer the centre, with the mixture's mean and variance kept (West 1993).
+
+    A finite mixture of narrow components has no tails beyond its farthest trajectory.
+    """
+    centre, between = mean.mean(axis=0, keepdims=True), mean.var(axis=0, keepdims=True)
+    within = variance.mean(axis=0, keepdims=True)
+    moved = jnp.maximum(_LEAST_WITHIN * (between + within) - within, 0)
+    kept = jnp.where(moved > 0, 1 - moved / between, 1)
+    return centre + jnp.sqrt(kept) * (mean - centre), variance + moved
 
 
 @jax.jit

@@ -1,7 +1,6 @@
-"""One training step: closed-form q(X), a natural-gradient step on q(u), and Adam's gradient."""
+"""One training step: closed-form q(X), a natural-gradient step on q(u), and Adam on the rest."""
 
 import dataclasses
-import os
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -26,8 +25,15 @@ from latentbench.models.gpssm.process import Affine, Prior, SparseGP, inverse_ch
 from latentbench.models.identification import LEAST_NOISE
 from latentbench.models.training import Adam, Clock
 
-#: The share of the held-state curvature that damps the step on q(u).
-_DAMPING = 0.01
+
+class Metric(NamedTuple):
+    """A running mean of the curvature, and what follows from it."""
+
+    curvature: Curvature
+    #: The factor of q(w)'s covariance.
+    root: Float[Array, "D M M"]
+    #: The Cholesky factor of the natural step's matrix, over the weights that are learned.
+    chol: Float[Array, "learned learned"]
 
 
 class State(NamedTuple):
@@ -36,30 +42,24 @@ class State(NamedTuple):
     gp: SparseGP
     initial: Gaussian
     visited: Visited
-    curvature: Curvature
+    metric: Metric
+    #: A running mean of the loss.
+    level: Float[Array, ""]
 
 
 class Data(NamedTuple):
     windows: Batch
-    #: The schedule of the natural-gradient step's length.
+    #: The schedule of the natural step's length.
     rates: Float[Array, " knots"]
     knobs: Any
 
 
-def assemble(kernel: str, parameters: dict[str, Any]) -> tuple[Prior, Noises]:
+def assemble(kernel: str, parameters: dict[str, Any], floor=1.0) -> tuple[Prior, Noises]:
     """The model's parts from Adam's groups."""
-    prior = Prior(kernel, *parameters["kernels"], parameters["inducing"])
-    return prior, Noises(parameters["process"], *parameters["emission"], parameters["observation"])
-
-
-def _within_limits(parameters: dict[str, Any]) -> dict[str, Any]:
-    least = jnp.log(LEAST_NOISE)
     log_variance, log_lengthscale = parameters["kernels"]
-    return parameters | {
-        "kernels": (jnp.clip(log_variance, least - 5, 7), jnp.clip(log_lengthscale, -3, 7)),
-        "process": jnp.maximum(parameters["process"], least),
-        "observation": jnp.maximum(parameters["observation"], least),
-    }
+    log_variance = jnp.logaddexp(log_variance, parameters["process"] + jnp.log(floor))
+    prior = Prior(kernel, log_variance, log_lengthscale, parameters["inducing"])
+    return prior, Noises(parameters["process"], *parameters["emission"], parameters["observation"])
 
 
 class Step(eqx.Module):
@@ -69,65 +69,79 @@ class Step(eqx.Module):
     trajectories: int
     #: The windows in one batch.
     count: int
-    learns_mean: bool
     learns_first: bool
 
     def __call__(
         self, state: State, data: Data, clock: Clock, key: PRNGKeyArray
     ) -> tuple[State, Float[Array, ""]]:
+        K = data.knobs
         family, total = FAMILIES[self.family], data.windows.moves.shape[1]
         weight, size = total / self.count, data.windows.moves.sum() + total
         # The windows are in random order, so that a run of them is a random batch.
         rows = (clock.index * self.count + jnp.arange(self.count)) % total
+        rows = slice(None) if self.count == total else rows
         batch = jax.tree.map(lambda a: a[:, rows], data.windows)
         visited = Visited(state.visited.states[:, :, rows], state.visited.variance[:, rows])
-        fresh = jnp.maximum(data.rates.max(), 1 / (clock.index + 1))
+        fresh = jnp.maximum(K["fresh"] / weight**0.5, 1 / (clock.index + 1))
+
+        def refreshed(model: Model, loop: feedback.ClosedLoop) -> Metric:
+            now = feedback.curvature(model, batch, visited.states[:, 0], loop)
+            curvature = jax.tree.map(
+                lambda old, new: old + fresh * (weight * new - old), state.metric.curvature, now
+            )
+            return _metric(curvature, model, family.coupled, len(state.metric.chol), K)
 
         def loss(parameters: dict[str, Any], change: Float[Array, "D F"]) -> tuple[Array, tuple]:
-            prior, noises = assemble(state.gp.prior.kernel, parameters)
-            model = Model(_changed(state.gp.under(prior), change), noises, state.initial)
-            held = stop_gradient(model)
+            prior, noises = assemble(state.gp.prior.kernel, parameters, K["floor"])
+            gp = _changed(state.gp.under(prior), change)
+            held = stop_gradient(Model(gp, noises, state.initial))
             q, loop = feedback.posterior(family, held, batch, visited)
-            now = feedback.curvature(held, batch, visited.states[:, 0], loop)
-            curvature = jax.tree.map(
-                lambda old, new: old + fresh * (weight * new - old), state.curvature, now
-            )
-            root = _root(curvature, family.coupled, len(prior.inducing))
-            model = model._replace(gp=dataclasses.replace(model.gp, root=root))
+            due = (clock.index < 4) | (clock.index % K["every"] == 0)
+            metric = jax.lax.cond(due, refreshed, lambda *_: state.metric, held, loop)
+            model = Model(dataclasses.replace(gp, root=metric.root), noises, state.initial)
             draws = antithetic_draws(model, batch, self.trajectories, key)
             terms, path = bound(family, model, q, batch, draws)
-            return -terms.elbo(weight) + jnp.sum(
-                ((prior.log_lengthscale - jnp.log(prior.inducing.shape[1]) / 2) / data.knobs["lsd"])
-                ** 2
-            ) / 2, (model.gp, q, path, curvature)
+            return _penalty(gp, K) - terms.elbo(weight), (model.gp, q, path, metric)
 
-        (value, (gp, q, path, curvature)), (gradient, slope) = jax.value_and_grad(
+        (value, (gp, q, path, metric)), (gradient, slope) = jax.value_and_grad(
             loss, argnums=(0, 1), has_aux=True
-        )(state.adam.parameters, jnp.zeros(state.curvature.held.shape[:2]))
-        adam = state.adam.descend(gradient, clock)
-        change = _natural_step(
-            curvature, slope, gp.mean.shape[1], self.learns_mean, data.knobs["damp"]
-        )
+        )(state.adam.parameters, jnp.zeros(state.metric.curvature.held.shape[:2]))
+        adam = state.adam.descend(jax.tree.map(lambda g: g * 1e-8 / K["eps"], gradient), clock)
+        change = _natural_step(metric, slope)
         # The curvature is local: trust it for no more than a nat for each time step.
-        rate = jnp.minimum(
-            clock.along(data.rates),
-            jnp.sqrt(data.knobs["trust"] * size / jnp.abs(jnp.sum(change * slope))),
-        )
+        reach = jnp.sqrt(K["trust"] * size / jnp.abs(jnp.sum(change * slope)))
         states, variance = (
             a.reshape(len(a), self.trajectories, self.count, -1)[:, : visited.states.shape[1]]
             for a in (path.states, path.variance)
         )
         state = State(
-            adam._replace(parameters=_within_limits(adam.parameters)),
-            _changed(gp, -rate * change),
+            adam._replace(parameters=_within_limits(adam.parameters, K)),
+            _changed(gp, -jnp.minimum(clock.along(data.rates), reach) * change),
             _first_state(state.initial, q, fresh) if self.learns_first else state.initial,
             Visited(
                 state.visited.states.at[:, :, rows].set(states),
                 state.visited.variance.at[:, rows].set(variance.mean(axis=1)),
             ),
-            curvature,
+            metric,
+            state.level + jnp.maximum(0.1, 1 / (clock.index + 1)) * (value / size - state.level),
         )
         return state, value / size
+
+
+def _penalty(gp: SparseGP, K) -> Float[Array, ""]:
+    """Minus the log of weak priors on the lengthscales and on the mean function's weights."""
+    typical = jnp.log(gp.prior.inducing.shape[1]) / 2
+    squares = jnp.sum((gp.prior.log_lengthscale - typical) ** 2) / K["lsd"] ** 2
+    return (squares + K["ridge"] * jnp.sum(gp.mean_function.weights**2)) / 2
+
+
+def _within_limits(parameters: dict[str, Any], K) -> dict[str, Any]:
+    log_variance, log_lengthscale = parameters["kernels"]
+    return parameters | {
+        "kernels": (jnp.clip(log_variance, -16, 7), jnp.clip(log_lengthscale, -3, 7)),
+        "process": jnp.clip(parameters["process"], jnp.log(K["qmin"]), 1),
+        "observation": jnp.maximum(parameters["observation"], jnp.log(LEAST_NOISE)),
+    }
 
 
 def _changed(gp: SparseGP, change: Float[Array, "D F"]) -> SparseGP:
@@ -136,27 +150,24 @@ def _changed(gp: SparseGP, change: Float[Array, "D F"]) -> SparseGP:
     return dataclasses.replace(gp, mean=gp.mean + of_mean, mean_function=mean_function)
 
 
-def _root(curvature: Curvature, coupled: bool, inducing: int) -> Float[Array, "D M M"]:
-    """The factor of q(w)'s best covariance: the inverse of the prior's precision plus the data's.
-
-    This is where the families part. States that cannot respond to u make it look more certain.
-    """
+def _metric(curvature: Curvature, model: Model, coupled: bool, learned: int, K) -> Metric:
+    (size, inducing), width = model.gp.mean.shape, curvature.held.shape[-1]
+    # Here the families part: states that cannot respond to u make it look more certain.
     blocks = jnp.einsum("jfjg->jfg", curvature.closed) if coupled else curvature.held
-    return inverse_cholesky(jnp.eye(inducing)[None] + blocks[:, :inducing, :inducing]).mT
+    root = inverse_cholesky(jnp.eye(inducing)[None] + blocks[:, :inducing, :inducing]).mT
+    # The mean of q(u) moves by the closed loop in every family, since q(X) is refitted at once.
+    damping = K["damp"] + jnp.minimum(K["prox"] * jnp.exp(model.noises.log_process), 1)
+    prior = jnp.diag(jnp.where(jnp.arange(width) < inducing, 1, 1 + K["ridge"]))
+    own = prior[None] + damping[:, None, None] * curvature.held
+    matrix = curvature.closed + jnp.eye(size)[:, None, :, None] * own[:, :, None, :]
+    matrix = matrix[:, : learned // size, :, : learned // size].reshape(learned, learned)
+    return Metric(curvature, root, jnp.linalg.cholesky(matrix))
 
 
-def _natural_step(
-    curvature: Curvature, slope: Float[Array, "D F"], inducing: int, learns_mean: bool, damp
-) -> Float[Array, "D F"]:
-    """The Gauss-Newton step. States are refitted at once, so all families move by the closed loop."""
+def _natural_step(metric: Metric, slope: Float[Array, "D F"]) -> Float[Array, "D F"]:
     size, width = slope.shape
-    free = width if learns_mean else inducing
-    # A trace of precision on the mean function's weights keeps unused inputs from making it singular.
-    prior = jnp.diag(jnp.where(jnp.arange(width) < inducing, 1, 1e-2))
-    own = prior[None] + damp * curvature.held
-    hessian = curvature.closed + jnp.eye(size)[:, None, :, None] * own[:, :, None, :]
-    hessian = hessian[:, :free, :, :free].reshape(size * free, size * free)
-    change = jax.scipy.linalg.solve(hessian, slope[:, :free].ravel(), assume_a="pos")
+    free = len(metric.chol) // size
+    change = jax.scipy.linalg.cho_solve((metric.chol, True), slope[:, :free].ravel())
     return jnp.pad(change.reshape(size, free), ((0, 0), (0, width - free)))
 
 
