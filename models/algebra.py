@@ -5,15 +5,17 @@ are written as elementwise code that XLA fuses and vectorises. Leading axes broa
 operands must have as many. Derivatives are in closed form: autodiff never sees a loop over pivots.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 Matrices = Float[Array, "... rows columns"]
 Vectors = Float[Array, "... rows"]
 Scalars = Float[Array, "..."]
+Result = TypeVar("Result")
 
 # Sizes up to which each elementwise form beats the alternative, as measured on one core.
 _FUSED_PRODUCT = 6
@@ -56,6 +58,15 @@ def inner(a: Matrices, b: Matrices) -> Scalars:
 def sandwich(a: Matrices, middle: Matrices) -> Matrices:
     """a middle a'."""
     return matmul(matmul(a, middle), a.mT)
+
+
+def stepwise(function: Callable[..., Result], *series: PyTree) -> Result:
+    """`function(*series)`, for a function that treats each index of the first axis alone.
+
+    XLA compiles a loop of tiny products into one kernel, but hands the same products, taken all at
+    once, to a library that is several times slower on such short rows.
+    """
+    return jax.lax.map(lambda now: function(*now), series)
 
 
 def sweep(

@@ -10,7 +10,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from latentbench.models.algebra import dot, inner, invert, matmul, matvec, sandwich, symmetric
+from latentbench.models.algebra import (
+    dot,
+    inner,
+    invert,
+    matmul,
+    matvec,
+    sandwich,
+    stepwise,
+    symmetric,
+)
 
 
 class Chain(NamedTuple):
@@ -128,11 +137,17 @@ def stepwise_kl(
 
     `log_det` is that of `q.cov`, which the caller has from its factor.
     """
-    mean, cov = (jnp.concatenate([jnp.zeros_like(a[:1]), a[:-1]]) for a in q_marginals)
+
+    def expected_squares(
+        gain: Array, now: Marginals, before: Marginals, p: Chain, precision: Array
+    ) -> Array:
+        """E (z_t − A z_{t-1} − b)' Q⁻¹ (the same), where Cov(z_t, z_{t-1}) = gain Cov(z_{t-1})."""
+        error = now.mean - matvec(p.matrix, before.mean) - p.offset
+        weight = matmul((p.matrix - 2 * gain).mT, matmul(precision, p.matrix))
+        spread = inner(precision, now.cov) + inner(weight, before.cov)
+        return dot(error, matvec(precision, error)) + spread
+
+    before = jax.tree.map(lambda a: jnp.concatenate([jnp.zeros_like(a[:1]), a[:-1]]), q_marginals)
     precision, p_log_det = invert(p.cov)
-    gap = q.matrix - p.matrix
-    error = matvec(gap, mean) + q.offset - p.offset
-    spread = inner(precision, q.cov) + inner(matmul(precision, gap), matmul(gap, cov))
-    return (
-        dot(error, matvec(precision, error)) + spread - mean.shape[-1] + p_log_det - log_det
-    ) / 2
+    squares = stepwise(expected_squares, q.matrix, q_marginals, before, p, precision)
+    return (squares - q.offset.shape[-1] + p_log_det - log_det) / 2

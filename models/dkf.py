@@ -10,13 +10,14 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from latentbench.contract import Problem
 from latentbench.models import chain
-from latentbench.models.algebra import matmul, matvec
+from latentbench.models.algebra import dot, matmul, matvec, stepwise
 from latentbench.models.chain import Chain, Marginals
 from latentbench.models.neural.amortised import Autoencoder
 from latentbench.models.neural.frames import Frames
@@ -26,6 +27,18 @@ from latentbench.models.neural.parts import Encoder
 from latentbench.registry import register_model
 
 _HEAD = 20
+
+
+def _contracted(matrix: Float[Array, "... K K"]) -> Float[Array, "... K K"]:
+    """Scaled, if need be, to a norm of at most 1: a product of larger A_t overflows.
+
+    Gershgorin's bound on A'A stands in for the norm, and is exact for a rotation.
+    """
+    # Only the largest row of A'A has a gradient, so it is found first and then computed again.
+    gram = jax.lax.stop_gradient(matmul(matrix.mT, matrix))
+    row = jax.nn.one_hot(jnp.abs(gram).sum(-1).argmax(-1), gram.shape[-1], dtype=gram.dtype)
+    bound = dot(matvec(matrix, row), matvec(matrix, jnp.sign(matvec(gram, row))))
+    return matrix * jax.lax.rsqrt(jnp.maximum(bound, 1))[..., None, None]
 
 
 class SequenceEncoder(Encoder):
@@ -45,7 +58,7 @@ class SequenceEncoder(Encoder):
         self, prior: Chain, frames: Frames, noise: Float[Array, "T N K"]
     ) -> tuple[Float[Array, "T N K"], Float[Array, " N"]]:
         q, root, log_det = self._posterior(frames)
-        sample = q.offset + matvec(root, noise)
+        sample = q.offset + stepwise(matvec, root, noise)
         if self.matrix is not None:
             sample = chain.propagate(q.matrix, sample)
         kl = chain.stepwise_kl(q, log_det, self._marginals(q), prior)
@@ -65,10 +78,11 @@ class SequenceEncoder(Encoder):
         joined = jnp.concatenate([features * ~hidden, hidden, drive], -1, dtype=jnp.float32)
         context = self.over_time(joined, frames.within)
         root, log_det = self.triangle(self.spread(context))
+        cov = stepwise(lambda root: matmul(root, root.mT), root)
         matrix = jnp.zeros_like(root[:, :1])
         if self.matrix is not None:
-            matrix = self.matrix(context).reshape(root.shape) * frames.within[..., None, None]
-        q = Chain(matrix.astype(float), self.mean(context).astype(float), matmul(root, root.mT))
+            matrix = stepwise(_contracted, self.matrix(context).reshape(root.shape))
+        q = Chain(matrix.astype(float), self.mean(context).astype(float), cov)
         return q, root, log_det
 
 

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from latentbench.contract import Problem, numpy_rng
 from latentbench.models import chain
-from latentbench.models.algebra import invert, log_partition
-from latentbench.models.chain import Chain, Potentials
+from latentbench.models.algebra import invert, log_partition, stepwise
+from latentbench.models.chain import Chain, Marginals, Potentials
 from latentbench.models.neural.amortised import Amortised
 from latentbench.models.neural.frames import Frames
 from latentbench.models.neural.pairs import pairwise_log_partition
@@ -45,14 +45,14 @@ def free_energy(prior: Chain, factors: Potentials, shown: Bool[Array, "T #N"], e
     if em:
         posterior = jax.lax.stop_gradient(posterior)
     smoothed = chain.marginals(posterior.chain)
-    q, p = smoothed.natural(), chain.marginals(prior).natural()
+    q, p = (stepwise(Marginals.natural, each) for each in (smoothed, chain.marginals(prior)))
 
     with_q = pairwise_log_partition(q, factors)
     g = with_q - pairwise_log_partition(p, factors)
     # A missing frame leaves the mixture; its own row, which is dropped below, stays finite.
     in_mixture = shown[:, None, :] | ~shown[:, :, None]
     log_gamma = _own(g) - jax.nn.logsumexp(jnp.where(in_mixture, g, -jnp.inf), axis=-1)
-    kl_q_fhat = _own(with_q) - log_partition(*q) - smoothed.expected_log(factors)
+    kl_q_fhat = _own(with_q) - stepwise(log_partition, *q) - smoothed.expected_log(factors)
     if em:
         log_det = invert(posterior.chain.cov)[1]
         kl_q_prior = chain.stepwise_kl(posterior.chain, log_det, smoothed, prior)

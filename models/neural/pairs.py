@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentbench.models.algebra import log_partition, sweep
+from latentbench.models.algebra import log_partition, stepwise, sweep
 from latentbench.models.chain import Potentials
 
 
@@ -16,52 +16,50 @@ def plain_pairs(a: Potentials, b: Potentials) -> Float[Array, "T #n #m"]:
 def pairwise_log_partition(a: Potentials, b: Potentials) -> Float[Array, "T #n #m"]:
     """`plain_pairs`, but faster where every pair has a precision of its own to invert."""
     if b.precision.shape[1] == 1 or a.precision.shape[1] < a.shift.shape[1]:
-        return plain_pairs(a, b)
-    return _swept_pairs(_bordered(a), _bordered(b))
+        return stepwise(lambda *now: plain_pairs(*jax.tree.map(lambda x: x[None], now))[0], a, b)
+    return jnp.moveaxis(_swept_pairs(_bordered(a), _bordered(b)), -1, 0)
 
 
-def _bordered(gaussians: Potentials) -> Float[Array, "T K+1 K+1 n"]:
-    """[[J, h], [h', 0]], with the batch last."""
-    precision, shift = (jnp.moveaxis(a, 1, -1) for a in gaussians)
+def _bordered(gaussians: Potentials) -> Float[Array, "n K+1 K+1 T"]:
+    """[[J, h], [h', 0]], with time last."""
+    precision, shift = (jnp.moveaxis(a, 0, -1) for a in gaussians)
     bottom = jnp.concatenate([shift, jnp.zeros_like(shift[:, :1])], axis=1)
     return jnp.concatenate([jnp.concatenate([precision, shift[:, :, None]], 2), bottom[:, None]], 1)
 
 
 @jax.custom_vjp
 def _swept_pairs(
-    a: Float[Array, "T K+1 K+1 n"], b: Float[Array, "T K+1 K+1 m"]
-) -> Float[Array, "T n m"]:
+    a: Float[Array, "n K+1 K+1 T"], b: Float[Array, "m K+1 K+1 T"]
+) -> Float[Array, "n m T"]:
     return _forward(a, b)[0]
 
 
-def _forward(a: Array, b: Array) -> tuple[Float[Array, "T n m"], Float[Array, "T K+1 K+1 n*m"]]:
-    size, pairs = a.shape[1], (a.shape[-1], b.shape[-1])
+def _forward(a: Array, b: Array) -> tuple[Float[Array, "n m T"], Float[Array, "n*m K+1 K+1 T"]]:
+    # One pair at a time stays in the cache, and vectorises over the steps.
+    def one_pair(index: Array) -> tuple[Array, Array]:
+        swept, _, pivots = sweep(a[index // len(b)] + b[index % len(b)], a.shape[1] - 1)
+        return -(swept[-1, -1] + jnp.log(pivots).sum((0, 1))) / 2, swept
 
-    # One step's pairs at a time stay in the cache.
-    def one_step(both: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = (both[0][..., :, None] + both[1][..., None, :]).reshape(size, size, -1)
-        swept, _, pivots = sweep(total, size - 1)
-        return swept, pivots
-
-    swept, pivots = jax.lax.map(one_step, (a, b))
-    return -(swept[:, -1, -1] + jnp.log(pivots).sum((1, 2))).reshape(-1, *pairs) / 2, swept
+    values, swept = jax.lax.map(one_pair, jnp.arange(len(a) * len(b), dtype="uint32"))
+    return values.reshape(len(a), len(b), -1), swept
 
 
-def _backward(swept: Array, weights: Float[Array, "T n m"]) -> tuple[Array, Array]:
+def _backward(swept: Array, weights: Float[Array, "n m T"]) -> tuple[Array, Array]:
     # dΦ/dJ = −(Σ + μμ') / 2, and dΦ/dh = μ is shared between the two borders.
-    _, n, m = weights.shape
-    size = swept.shape[1]
-    inside = jnp.arange(size)[:, None] < size - 1
-    to_sides = jnp.concatenate([jnp.repeat(jnp.eye(n), m, 0), jnp.tile(jnp.eye(m), (n, 1))], axis=1)
+    n, m, _ = weights.shape
+    inside = jnp.arange(swept.shape[1])[:, None] < swept.shape[1] - 1
 
-    def one_step(now: tuple[Array, Array]) -> Array:
-        swept, weights = now
-        mean = inside * swept[-1]
-        slope = (swept - mean[:, None] * mean[None]) * weights.reshape(1, 1, -1) / 2
-        return slope @ to_sides.astype(slope.dtype)
+    def add_pair(index: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+        mean, pair = inside * swept[index, -1], (index // m, index % m)
+        slope = (swept[index] - mean[:, None] * mean[None]) * weights[pair][None, None] / 2
+        of_a, of_b = (
+            jax.lax.dynamic_update_index_in_dim(total, total[row] + slope, row, 0)
+            for total, row in zip(totals, pair, strict=True)
+        )
+        return of_a, of_b
 
-    both = jax.lax.map(one_step, (swept, weights))
-    return both[..., :n], both[..., n:]
+    zeros = jnp.zeros_like(swept[:n]), jnp.zeros_like(swept[:m])
+    return jax.lax.fori_loop(0, n * m, add_pair, zeros)
 
 
 _swept_pairs.defvjp(_forward, _backward)

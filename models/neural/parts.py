@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from latentbench.contract import Forecast, Latents, Sequences
 from latentbench.models import chain
-from latentbench.models.algebra import cholesky, matmul, matvec
+from latentbench.models.algebra import cholesky, matmul, matvec, stepwise
 from latentbench.models.chain import Chain, Marginals, Potentials
 from latentbench.models.linear_gaussian import as_latents, time_first
 from latentbench.models.neural.frames import Frames, Preprocessing
@@ -49,9 +49,13 @@ class FactorEncoder(Encoder):
     def factors(self, values: Float[Array, "T N P"]) -> Potentials:
         mean, free = jnp.split(self.network(values), [self.triangle.size], axis=-1)
         root, _ = self.triangle(free if self.shared is None else self.shared[None, None])
-        precision = root**2 if self.triangle.diagonal else matmul(root, root.mT)
-        shift = matvec(precision, mean.astype(float))
-        return Potentials(jnp.broadcast_to(precision, (len(mean), *precision.shape[1:])), shift)
+        root = jnp.broadcast_to(root, (len(mean), *root.shape[1:]))
+
+        def natural(mean: Array, root: Array) -> Potentials:
+            precision = root**2 if self.triangle.diagonal else matmul(root, root.mT)
+            return Potentials(precision, matvec(precision, mean))
+
+        return stepwise(natural, mean.astype(float), root)
 
     def marginals(self, prior: Chain, frames: Frames) -> Marginals:
         potentials = self.factors(frames.values).only(frames.shown)
@@ -63,7 +67,7 @@ class FactorEncoder(Encoder):
         potentials = self.factors(frames.values).only(frames.shown)
         posterior = chain.condition(prior, potentials)
         smoothed = chain.marginals(posterior.chain)
-        sample = smoothed.mean + matvec(cholesky(smoothed.cov), noise)
+        sample = smoothed.mean + stepwise(lambda c, e: matvec(cholesky(c), e), smoothed.cov, noise)
         return sample, chain.posterior_kl(posterior, smoothed, potentials)
 
 
