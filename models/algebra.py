@@ -6,7 +6,7 @@ operands must have as many. Derivatives are in closed form: autodiff never sees 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -80,15 +80,16 @@ def sweep(
     """
     index = jnp.arange(len(a))[:, None]
 
-    def eliminate(a: Array, k: Array) -> tuple[Array, tuple[Array, Array]]:
+    def eliminate(a: Array, k: Any) -> tuple[Array, tuple[Array, Array]]:
         pivot = a[k, k][None]
         row = jnp.where(index == k, -1, a[k])
         kept = jnp.where((index == k)[None] | (index == k)[:, None], 0, a)
         return kept - row[:, None] * (row / pivot)[None], (row, pivot)
 
     order = jnp.arange(count, dtype="uint32")
-    swept, (rows, pivots) = jax.lax.scan(eliminate, a, order, unroll=count <= _UNROLLED_SWEEP)
-    return swept, rows, pivots
+    reached: tuple[Array, Array]
+    swept, reached = jax.lax.scan(eliminate, a, order, unroll=count <= _UNROLLED_SWEEP)
+    return swept, *reached
 
 
 class _Factors(NamedTuple):

@@ -16,15 +16,16 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from latentbench.contract import Progress
 
 
-class Clock(NamedTuple):
+class Clock(eqx.Module):
     """Where a step stands in a fit. Both numbers are traced, so no length compiles anew."""
 
     index: Int[Array, ""]
     steps: Int[Array, ""]
 
-    def along(self, schedule: Float[Array, " knots"]) -> Float[Array, ""]:
+    def along(self, schedule: Float[Array | np.ndarray, " knots"]) -> Float[Array, ""]:
         """A schedule's value, from its values at even spaces from the start to the end."""
-        return schedule[jnp.ceil((self.index + 1) / self.steps * (len(schedule) - 1)).astype(int)]
+        knot = jnp.ceil((self.index + 1) / self.steps * (len(schedule) - 1)).astype(int)
+        return jnp.asarray(schedule)[knot]
 
 
 State = TypeVar("State")
@@ -100,7 +101,7 @@ def iterate(
 
 @eqx.filter_jit
 def _advance(
-    step: Step, state: State, data: PyTree, span: Int[Array, " 3"], key: PRNGKeyArray
+    step: Step, state: State, data: PyTree, span: Any, key: PRNGKeyArray
 ) -> tuple[State, Float[Array, ""]]:
     """Take steps `span[0]` to `span[1]`, of `span[2]` in all, in one compiled loop."""
     arrays, fixed = eqx.partition(state, eqx.is_array)
@@ -131,7 +132,7 @@ class Adam(NamedTuple):
         groups = dict(parameters)
         shapes = eqx.filter_eval_shape(lambda groups: _ADAM.init(_flatten(groups)), groups)
         moments = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
-        return cls(groups, moments, {k: Rule(*map(np.float32, rule)) for k, rule in rules.items()})
+        return cls(groups, moments, jax.tree.map(np.float32, dict(rules)))
 
     def descend(self, gradient: Mapping[str, PyTree], clock: Clock) -> "Adam":
         directions, moments = _ADAM.update(_flatten(gradient), self.moments)

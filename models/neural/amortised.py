@@ -188,7 +188,7 @@ class Amortised(abc.ABC):
 class Elbo(eqx.Module):
     """E_q log p(y | z) − KL(q ‖ prior), by one sample. Masked frames are reconstructed too."""
 
-    fixed_sd: Float[np.ndarray, ""]
+    fixed_sd: Float[Array, ""]
 
     def __call__(
         self,
@@ -217,6 +217,8 @@ class Autoencoder(Amortised):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.output_sd >= 0:
+            raise ValueError(f"output_sd must be 0 or more, not {self.output_sd}")
         if not 0 <= self.mask < self.window:
             raise ValueError(f"mask must be from 0 to below the window, not {self.mask}")
 
@@ -229,7 +231,7 @@ class Autoencoder(Amortised):
         rng = numpy_rng(start_key)
         networks = self.encoder(problem, rng), self.decoder(problem, rng)
         preprocessing, prior, networks = self.maximise(
-            Elbo(np.array(self.output_sd, np.float32)),
+            Elbo(jax.device_put(np.float32(self.output_sd))),
             networks,
             problem,
             mask=self.mask,

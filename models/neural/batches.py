@@ -60,9 +60,9 @@ class Batches(eqx.Module):
         if input_noise:
             count = _SPARE_NOISE + window * batch * frames.values.shape[-1]
             noise = rng.standard_normal(count, np.float32) * np.float32(input_noise)
-        plan = rows[chosen], starts[chosen], rng.integers(room + 1), noise
-        arrays = jax.device_put((frames, *plan, rng.integers(_SPARE_NOISE, size=PLANNED)))
-        return cls(*arrays, window, mask, complete)
+        masks, offsets = rng.integers(room + 1), rng.integers(_SPARE_NOISE, size=PLANNED)
+        arrays = jax.device_put((frames, rows[chosen], starts[chosen], masks, noise, offsets))
+        return cls(*arrays, window, mask, complete)  # type: ignore[call-arg]
 
     def take(self, index: Int[Array, ""], series: PyTree) -> PyTree:
         """Batch `index` of any arrays whose first axes are time and sequence."""

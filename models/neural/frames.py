@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -19,13 +20,13 @@ _RIDGE = 0.1
 class Frames(NamedTuple):
     """Sequences, time first. An axis of a mask has length 1 where the mask is the same along it."""
 
-    values: Float[Array | np.ndarray, "T N P"]
-    observed: Bool[Array | np.ndarray, "T #N #P"]
+    values: Float[Array, "T N P"]
+    observed: Bool[Array, "T #N #P"]
     #: The frames that the encoder may use.
-    shown: Bool[Array | np.ndarray, "T #N"]
+    shown: Bool[Array, "T #N"]
     #: The steps that are not padding.
-    within: Bool[Array | np.ndarray, "T #N"]
-    inputs: Float[Array | np.ndarray, "T N U"]
+    within: Bool[Array, "T #N"]
+    inputs: Float[Array, "T N U"]
 
 
 def _fill_gaps(values: Float[np.ndarray, "N T P"]) -> Float[np.ndarray, "N T P"]:
@@ -66,7 +67,9 @@ class Preprocessing:
             values = values @ self.whiten
         if self.whiten is not None or (observed == shown[..., None]).all():
             observed = shown[..., None]
-        return Frames(*map(time_first, (values, observed, shown, data.within, scaled.inputs)))
+        return jax.tree.map(
+            time_first, Frames._make((values, observed, shown, data.within, scaled.inputs))
+        )
 
     def forecast(
         self, mean: Float[np.ndarray, "S N H P"], variance: Float[np.ndarray, " P"]

@@ -152,9 +152,10 @@ class FittedAmortised:
         samples: int,
         key: PRNGKeyArray,
     ) -> Forecast:
-        future = time_first(self.preprocessing.scaling.inputs(inputs))
+        drive = time_first(self.preprocessing.scaling.inputs(inputs))
+        lengths, future = jax.device_put((past.lengths, drive))
         moments = _simulate(
-            self.prior, self.decoder, self._smoothed(past), past.lengths, future, samples, key
+            self.prior, self.decoder, self._smoothed(past), lengths, future, samples, key
         )
         return self.preprocessing.forecast(*map(np.asarray, moments))
 

@@ -1,6 +1,7 @@
 """The learned linear-Gaussian prior."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -26,7 +27,8 @@ class Prior(eqx.Module):
         factors = np.zeros((2, Triangle(size).count))
         factors[1, :size] = np.log(1 - persistence**2) / 2
         arrays = persistence * np.eye(size), np.zeros((size, inputs)), np.zeros((2, size)), factors
-        return cls(*map(jnp.asarray, arrays), stationary)
+        matrix, control, means, free = jax.device_put(arrays)
+        return cls(matrix, control, means, free, stationary)
 
     def dynamics(self) -> Dynamics:
         eye, zero = jnp.eye(len(self.matrix)), jnp.zeros(len(self.matrix))

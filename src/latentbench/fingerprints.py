@@ -67,7 +67,7 @@ def _sketch(array: Any) -> tuple[object, ...]:
     first = np.nan_to_num(rows[present.argmax(axis=0), np.arange(rows.shape[1])])
     draws = np.random.default_rng(0).uniform(-1, 1, len(rows))
     sums = (draws + np.sign(draws)) @ np.where(present, rows - first, 0.0)
-    gaps = hashlib.sha256(np.packbits(present)).hexdigest()
+    gaps = hashlib.sha256(np.packbits(present).data).hexdigest()
     return values.shape, gaps, [f"{number + 0.0:.7e}" for number in (*first, *sums)]
 
 

@@ -43,7 +43,7 @@ class Split:
     def steps(self, begin: int, end: int | None = None) -> Split:
         """A copy of a stretch of time that every sequence reaches."""
         data, span = self.data, np.s_[:, begin:end]
-        lengths = data.lengths.clip(max=end) - begin
+        lengths = np.minimum(data.lengths, data.steps if end is None else end) - begin
         stretch = Sequences(data.observations[span].copy(), lengths, data.inputs[span].copy())
         return Split(stretch, None if self.truth is None else self.truth[span])
 
