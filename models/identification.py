@@ -113,7 +113,7 @@ def _start(data: Sequences, size: int, horizon: int) -> LinearGaussian:
 
 
 def _units(model: LinearGaussian, steps: int, sequences: float) -> tuple[np.ndarray, ...]:
-    """Roughly the standard errors of the parameters. In these units a gradient step is an EM step."""
+    """Roughly the parameters' standard errors. In these units a gradient step is an EM step."""
 
     def root(cov: Array) -> np.ndarray:
         # The margin lets a variance that has collapsed grow again.

@@ -74,7 +74,7 @@ def canonical_states(data: Sequences, size: int, horizon: int) -> Float[np.ndarr
     where the data could not support so many. States that the data do not determine are zero.
     """
     outputs = leading_components(filled(data), data.within, max(2 * size, 16))
-    both, count = np.concatenate([outputs, data.inputs], axis=-1), outputs.shape[-1]
+    both = np.concatenate([outputs, data.inputs], axis=-1)
     supported = min(data.lengths.sum() // (8 * both.shape[-1]), data.lengths.max() // 4)
     horizon = max(1, min(horizon, supported))
     margin = min(horizon, data.lengths.max() // 4)

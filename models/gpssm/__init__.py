@@ -18,28 +18,35 @@ Kernel = Literal["rbf", "matern32", "matern52"]
 MeanFunction = Literal["linear", "zero", "identity"]
 Start = Literal["best", "linear", "outputs"]
 
+#: About how many values of the kernels one step evaluates, by default.
+_KERNEL_VALUES = 600_000
+
 
 @dataclass(frozen=True)
 class GPSSM:
     """The settings that all four families share."""
 
     family: ClassVar[str]
-    grid: ClassVar[dict[str, tuple[Any, ...]]] = {"kernel": ("rbf", "matern52")}
+    grid: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "kernel": ("rbf", "matern52", "matern32"),
+        "learning_rate": (0.1, 0.03),
+    }
 
     kernel: Kernel = "rbf"
     #: "linear" is learned, and takes in the inputs.
     mean_function: MeanFunction = "linear"
-    inducing: int = 48
-    #: The trajectories drawn for each window at each step.
-    trajectories: int = 4
+    #: The inducing points; by default from 10 to 100, by the size of the problem.
+    inducing: int | None = None
+    #: Those drawn for each window at each step; by default from 2 to 16, by what each costs.
+    trajectories: int | None = None
     #: Longer sequences are cut into windows of at most this many steps.
-    window: int = 128
+    window: int = 256
     #: A step takes as many windows as hold this many time steps, times latent dimensions.
     batch: int = 4096
-    steps: int = 600
+    steps: int = 800
     #: Adam's rate for the kernels and the noises.
-    learning_rate: float = 0.05
-    #: Where the states start; "best" tries each briefly and keeps the highest bound.
+    learning_rate: float = 0.1
+    #: Where the states start; "best" tries each start briefly and keeps the highest bound.
     start: Start = "best"
 
     def __post_init__(self) -> None:
@@ -49,10 +56,17 @@ class GPSSM:
                 raise UsageError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
         least = {"inducing": 1, "trajectories": 1, "window": 3, "batch": 1, "steps": 1}
         for name, bound in least.items():
-            if getattr(self, name) < bound:
-                raise UsageError(f"{name} must be at least {bound}, not {getattr(self, name)}")
+            if (value := getattr(self, name)) is not None and value < bound:
+                raise UsageError(f"{name} must be at least {bound}, not {value}")
         if not self.learning_rate > 0:
             raise UsageError(f"learning_rate must be positive, not {self.learning_rate}")
+
+    def sizes(self, latents: int, inputs: int, steps: int, batch_steps: int) -> tuple[int, int]:
+        """The inducing points and trajectories, for data of `steps` time steps in all."""
+        most = min(20 * (latents + inputs), 400 // latents, steps // 6, 100)
+        inducing = self.inducing or max(most, 10)
+        pairs = round(_KERNEL_VALUES / (2 * latents * inducing * batch_steps))
+        return inducing, self.trajectories or 2 * min(max(pairs, 1), 8)
 
     def fit(self, problem: Problem, *, key: PRNGKeyArray) -> FittedGPSSM:
         from latentbench.models.gpssm.fitting import fit

@@ -167,7 +167,9 @@ def _pull_back(kept: tuple[Tables, Saved], grads: tuple[Array, Array]) -> tuple:
             lambda a: jax.lax.dynamic_slice_in_dim(a, start, block), (saved, grads)
         )
         new = (start + jnp.arange(block) >= index * block)[:, None, None]
-        gradient = _gradient(part, *(new * grad for grad in of_moments), tables.weights.shape[1] == 1)
+        gradient = _gradient(
+            part, *(new * grad for grad in of_moments), tables.weights.shape[1] == 1
+        )
         return jax.tree.map(jnp.add, total, gradient)
 
     zeros = jax.tree.map(jnp.zeros_like, tables)
@@ -211,7 +213,9 @@ def expand_along(
 
     def blocked(a: Array) -> Array:
         flat = a.reshape(count, a.shape[-1])
-        return jnp.pad(flat, ((0, blocks * rows - count), (0, 0))).reshape(blocks, rows, a.shape[-1])
+        return jnp.pad(flat, ((0, blocks * rows - count), (0, 0))).reshape(
+            blocks, rows, a.shape[-1]
+        )
 
     evaluate = functools.partial(expand, f.prior.kernel, stop_gradient(tables))
     at, saved = jax.lax.map(lambda z: evaluate(*z), (blocked(states), blocked(inputs)))

@@ -26,9 +26,8 @@ from latentbench.models.algebra import identity_like, inner, invert, matmul, mat
 from latentbench.models.chain import Potentials
 from latentbench.models.gpssm import paths
 from latentbench.models.gpssm.paths import Drive, Path
-from latentbench.models.gpssm.process import SparseGP
+from latentbench.models.gpssm.process import SparseGP, inverse_cholesky
 from latentbench.models.linear_gaussian import emission_potentials
-
 
 #: Each family gives its trajectories, and each step's expected (x' − f)², less what S_t adds.
 Drawn = tuple[Path, Float[Array, "T B D"]]
@@ -177,7 +176,8 @@ def bound(
     steps_kl = (jnp.sum(squares * jnp.exp(-log_q) + log_q - 1, axis=-1) - log_det) / 2
     transition_kl = jnp.where(each(batch.moves), steps_kl, 0).sum() / samples
 
-    p_precision, p_log_det = invert(model.initial.cov[None])
+    p_root = inverse_cholesky(model.initial.cov)
+    p_precision, p_log_det = (p_root.T @ p_root)[None], -2 * jnp.log(jnp.diag(p_root)).sum()
     gap = q.b[0] - model.initial.mean[None]
     traces = inner(p_precision, s[0] + outer(gap, gap)) - gap.shape[-1]
     kl_x1 = jnp.sum(traces + p_log_det - s_log_det[0]) / 2

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from latentbench.models.algebra import (
-    cholesky,
     identity_like,
     invert,
     matmul,
@@ -23,7 +22,7 @@ from latentbench.models.algebra import (
 )
 from latentbench.models.chain import Potentials
 from latentbench.models.gpssm.expansion import Tables, correlations, expand_along
-from latentbench.models.gpssm.families import Batch, Family, Model, Posterior, evidence, for_each
+from latentbench.models.gpssm.families import Batch, Family, Model, Posterior, evidence
 
 #: The most of Q that S_t gives up to make room for the variance of f.
 _ROOM = 0.9
@@ -37,7 +36,7 @@ class Visited(NamedTuple):
 
 
 class ClosedLoop(NamedTuple):
-    """How a small change e_t of f moves the states, d' = gain (jacobian d + e), and what it costs."""
+    """How a small change e of f moves the states, d' = gain (jacobian d + e), and its cost."""
 
     jacobian: Float[Array, "T N D D"]
     gain: Float[Array, "T N D D"]
@@ -84,11 +83,11 @@ def posterior(
     if family.widens:
         room = jnp.minimum(visited.variance, _ROOM / q_precision)
         s -= matmul(gain * room[..., None, :], gain.mT)
-    p_precision = invert(model.initial.cov[None])[0]
-    first_cov = invert(first.precision + p_precision)[0]
+    p_precision = jnp.linalg.inv(model.initial.cov)[None]
+    first_cov = jnp.linalg.inv(first.precision + p_precision)
     first_mean = matvec(first_cov, first.shift + matvec(p_precision, model.initial.mean[None]))
     b, s = jnp.concatenate([first_mean[None], b]), jnp.concatenate([first_cov[None], s])
-    return Posterior(a, b, cholesky(s)), ClosedLoop(slope, gain, stiffness)
+    return Posterior(a, b, jnp.linalg.cholesky(s)), ClosedLoop(slope, gain, stiffness)
 
 
 def _congruence(outer: Float[Array, "R N D D"], middle: Float[Array, "N D D"]) -> Array:

@@ -1,10 +1,10 @@
-"""Fitting a GP state-space model: scaling, windows, the choice of a start, and training."""
+"""Fitting a GP state-space model: windows, short trials of each start, then training."""
 
 from __future__ import annotations
 
-import os
+import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -28,196 +28,165 @@ from latentbench.models.windows import cut
 if TYPE_CHECKING:
     from latentbench.models.gpssm import GPSSM
 
-Schedule = Callable[[float], np.ndarray]
-
-K = dict(
-    rho=0.5,
-    damp=0.01,
-    trust=1.0,
-    z=0.2,
-    c=0.0,
-    ell=2.0,
-    trial=0.15,
-    pole=0,
-    s2=1.0,
-    rem=4, eps=.1,
-    truth=0,
-    anchor=0,
-    lsd=1.5,
-    phases=2, fresh=.5, every=4, prox=10, ridge=1, floor=1, qmin=1e-6,
-    q=1.0,
-    kr=1,
-    qr=1,
-    hold=0.0,
-)
+#: The share of the steps that each start is tried for, and the fewest that tell starts apart.
+_TRIAL, _SHORTEST_TRIAL = 0.15, 20
+#: Training has up to this many phases, each with new inducing points, of at least this many steps.
+_PHASES, _SHORTEST_PHASE = 3, 100
+#: The length of the natural step on a full batch, and the emission's share of Adam's rate.
+_NATURAL_RATE, _EMISSION_RATE = 0.5, 0.02
 #: The most trajectories of a window at which the next step linearises f.
-_REMEMBERED = 8
+_REMEMBERED = 4
+#: The nats a time step by which each later report is favoured. Only a collapse outweighs that.
+_RECENCY = 0.02
 
 
 @jax.enable_x64(True)
 def fit(settings: GPSSM, problem: Problem, key: PRNGKeyArray) -> FittedGPSSM:
     require_transitions(problem.train)
-    scaling, size = Scaling.fit(problem.train), problem.latent_dim
-    data, rng = scaling.apply(problem.train.trimmed()), numpy_rng(key)
+    scaling = Scaling.fit(problem.train)
+    data = scaling.apply(problem.train.trimmed())
     known, state_scale = _known_emission(problem, scaling)
-    candidates = _starts(settings, data, size, known, problem.budget)
+    run = _Run(settings, problem, data, key)
+    candidates = starts.candidates(settings, data, problem.latent_dim, known, problem.budget)
 
-    windows = cut(data, settings.window)
-    order = rng.permutation(len(windows))
-    fitting = max(1, settings.batch // (size * windows.steps))
-    # Batches of equal size, so that a series a little too long is not split very unevenly.
-    count = -(-len(windows) // -(-len(windows) // fitting))
-    first = learns_first_state(data, size, settings.window)
-    step = Step(
-        settings.family, settings.trajectories, count, first
-    )
-    batch = as_batch(windows[order])
-
-    total = training.steps_for(settings.steps, problem.budget)
-    trial = int(K["trial"] * total) if len(candidates) > 1 else 0
-    done = 0
-
-    def run(state: State, steps: int, schedule: Schedule) -> tuple[State, float]:
-        nonlocal done
-        before, done = done, done + steps
-        rules = _rules(schedule(settings.learning_rate), learns_emission=known is None)
-        return training.iterate(
-            step,
-            state._replace(adam=Adam.start(state.adam.parameters, rules)),
-            Data(
-                batch,
-                schedule(K["rho"] * (count / len(windows)) ** 0.5),
-                {k: np.float64(v) for k, v in K.items()},
-            ),
-            steps=steps,
-            key=jax.random.fold_in(key, before),
-            progress=lambda at, _, **losses: problem.progress(before + at, total, **losses),
-        )
-
-    def begin(start: Start) -> State:
-        if K["truth"]:
-            t = TRUTH / state_scale if known else (TRUTH - scaling.mean) / scaling.scale
-            start = start._replace(states=t)
-        states = cut(Sequences(start.states, data.lengths), settings.window)[order]
-        return _initialise(settings, start, data, np.nan_to_num(states.flat).swapaxes(0, 1), rng)
-
-    if trial:
-        trials = [run(begin(start), trial, training.warm_up) for start in candidates]
-        if os.environ.get("V"):
-            print("   trials", [round(t[1], 3) for t in trials])
-        state, _ = min(trials, key=lambda result: result[1])
+    trial = int(_TRIAL * run.total)
+    if len(candidates) > 1 and trial >= _SHORTEST_TRIAL:
+        state = run.best_of([candidate() for candidate in candidates], trial)
     else:
-        state = begin(candidates[0])
-    inputs = np.broadcast_to(
-        batch.inputs[:, None], (*state.visited.states[1:].shape[:3], batch.inputs.shape[-1])
-    )
-    for phase in range(K["phases"], 0, -1):
-        if done:
-            state = jax.device_get(state)
-            p = state.adam.parameters
-            points = np.moveaxis(np.concatenate([state.visited.states[:-1], inputs], -1), 1, 2)[
-                batch.moves
-            ].reshape(-1, size + inputs.shape[-1])
-            p["inducing"] = kernel_guess.choose_inducing(
-                points,
-                p["kernels"][1],
-                np.exp(p["kernels"][0] - p["process"]),
-                settings.inducing,
-                rng,
-            )
-        state, _ = jax.device_get(
-            run(
-                state, (total - done) // phase, training.plateau if phase == 1 else training.warm_up
-            )
+        state = run.begin(candidates[0]())
+    for left in range(np.clip((run.total - run.done) // _SHORTEST_PHASE, 1, _PHASES), 0, -1):
+        if run.done:
+            state = run.with_new_inducing(state)
+        schedule = training.plateau if left == 1 else training.warm_up
+        state = run.train(state, (run.total - run.done) // left, schedule)
+
+    noises = jax.device_get(_parts(settings.kernel, state.adam.parameters, state.inducing))[1]
+    initial = state.initial
+    if not run.step.learns_first:
+        initial = _anywhere(run.visited_points(state)[:, : problem.latent_dim])
+    return FittedGPSSM(settings.family, Model(state.gp, noises, initial), scaling, state_scale)
+
+
+class _Run:
+    """The windows of one fit, and its count of steps."""
+
+    def __init__(self, settings: GPSSM, problem: Problem, data: Sequences, key: PRNGKeyArray):
+        self.settings, self.problem, self.data, self.key = settings, problem, data, key
+        self.total, self.done = training.steps_for(settings.steps, problem.budget), 0
+        self.rng, size = numpy_rng(key), problem.latent_dim
+        windows = cut(data, settings.window)
+        self.order = self.rng.permutation(len(windows))
+        self.batch = as_batch(windows[self.order])
+        most = max(1, settings.batch // (size * windows.steps))
+        # Batches of even size, so that data a little too long for one are split in halves.
+        count = -(-len(windows) // -(-len(windows) // most))
+        self.inducing, trajectories = settings.sizes(
+            size, data.inputs.shape[-1], int(data.lengths.sum()), count * windows.steps
+        )
+        first = learns_first_state(data, size, settings.window)
+        self.step = Step(settings.family, trajectories, count, first)
+
+    def train(self, state: State, steps: int, schedule: Callable[[float], np.ndarray]) -> State:
+        before, self.done = self.done, self.done + steps
+        rates, learned = schedule(self.settings.learning_rate), self.problem.emission is None
+        shares = {"dynamics": 1, "emission": _EMISSION_RATE * learned, "observation": learned}
+        rules = {name: Rule(rates * share) for name, share in shares.items()}
+        reports = itertools.count()
+
+        def progress(step: int, steps: int, *, train: float | None = None, **_: object) -> None:
+            self.problem.progress(before + step, self.total, train=train)
+
+        state, _ = training.iterate(
+            self.step,
+            state._replace(adam=Adam.start(state.adam.parameters, rules)),
+            Data(self.batch, schedule(_NATURAL_RATE * np.sqrt(self.step.count / len(self.order)))),
+            steps=steps,
+            key=jax.random.fold_in(self.key, before),
+            progress=progress,
+            validate=lambda state: float(state.level) - _RECENCY * next(reports),
+        )
+        return jax.device_get(state)
+
+    def best_of(self, candidates: list[Start], steps: int) -> State:
+        """The state with the lowest loss after a trial. A start that diverges has lost."""
+        tried = []
+        for start in candidates:
+            try:
+                tried.append(self.train(self.begin(start), steps, training.warm_up))
+            except FloatingPointError:
+                if start is candidates[-1] and not tried:
+                    raise
+        return min(tried, key=lambda state: float(state.level))
+
+    def begin(self, start: Start) -> State:
+        """Kernels, inducing points and q(u) by regression on the start's states."""
+        settings, linear = self.settings, self.settings.mean_function == "linear"
+        points, targets = subspace.transitions(start.states, self.data)
+        rows = self.rng.permutation(len(points))[: kernel_guess.MOST_POINTS]
+        points, size = points[rows], targets.shape[1]
+        residuals = targets[rows] - points @ start.weights[:, :-1].T - start.weights[:, -1]
+        log_variance, log_lengthscale, log_noise = kernel_guess.regress_kernels(
+            points, residuals, linear=linear
+        )
+        dynamics = log_variance, log_lengthscale, start.noises.log_process
+        parameters = {
+            "dynamics": dynamics,
+            "emission": (start.noises.matrix, start.noises.offset),
+            "observation": start.noises.log_observation,
+        }
+        inducing = kernel_guess.choose_inducing(points, *dynamics, self.inducing, self.rng)
+        prior, _ = _parts(settings.kernel, parameters, inducing)
+        gp = _regression(prior, Affine(start.weights), points, residuals, np.exp(log_noise))
+
+        windows = cut(Sequences(start.states, self.data.lengths), settings.window)[self.order]
+        states = np.nan_to_num(windows.flat).swapaxes(0, 1)
+        copies = np.repeat(states[:, None], min(self.step.trajectories, _REMEMBERED), axis=1)
+        # The first step replaces the metric; only its shapes matter.
+        width = self.inducing + start.weights.shape[1]
+        curvature = Curvature(np.zeros((size, width) * 2), np.zeros((size, width, width)))
+        metric = Metric(curvature, gp.root, np.eye(size * (width if linear else self.inducing)))
+        visited, initial = Visited(copies, np.zeros_like(states[1:])), _anywhere(points[:, :size])
+        return State(
+            Adam.start(parameters, {}), inducing, gp, initial, visited, metric, np.zeros(())
         )
 
-    noises = assemble(settings.kernel, state.adam.parameters)[1]
-    visited = np.moveaxis(state.visited.states, 1, 2)[windows[order].within.T].reshape(-1, size)
-    model = Model(state.gp, noises, state.initial if first else _anywhere(visited))
-    return FittedGPSSM(settings.family, model, scaling, state_scale)
+    def visited_points(self, state: State) -> Float[np.ndarray, "n E"]:
+        """The states and inputs from which one trajectory of each window steps."""
+        points = np.concatenate([state.visited.states[:-1, 0], self.batch.inputs], axis=-1)
+        return points[self.batch.moves]
+
+    def with_new_inducing(self, state: State) -> State:
+        """The states and lengthscales have moved. The next step carries q(u) over."""
+        points = self.rng.permutation(self.visited_points(state))[: kernel_guess.MOST_POINTS]
+        dynamics = state.adam.parameters["dynamics"]
+        inducing = kernel_guess.choose_inducing(points, *dynamics, self.inducing, self.rng)
+        return state._replace(inducing=inducing)
+
+
+_parts = jax.jit(assemble, static_argnums=0)
+_regression = jax.jit(SparseGP.regression)
 
 
 def _known_emission(
     problem: Problem, scaling: Scaling
-) -> tuple[Emission | None, Float[np.ndarray, " D"] | None]:
+) -> tuple[Emission | None, Float[np.ndarray, " D"]]:
     """The emission for scaled data and states, and the states' scale.
 
     The states are not centred, because that would change what a zero mean function says.
     """
-    if problem.emission is None:
-        return None, None
-    matrix, offset, variance = (np.asarray(a, float) for a in vars(problem.emission).values())
-    shape = (len(scaling.scale), problem.latent_dim)
-    if matrix.shape != shape or not (variance > 0).all():
+    given, shape = problem.emission, (len(scaling.scale), problem.latent_dim)
+    if given is None:
+        return None, np.ones(problem.latent_dim)
+    if np.shape(given.matrix) != shape or not np.all(given.variance > 0):
         raise UsageError(f"a known emission needs a matrix of shape {shape} and positive variances")
-    matrix, offset = matrix / scaling.scale[:, None], (offset - scaling.mean) / scaling.scale
+    matrix = given.matrix / scaling.scale[:, None]
     reach = np.sqrt(np.mean(matrix**2, axis=0))
     scale = 1 / np.where(reach > 0, reach, 1)
-    return Emission(matrix * scale, offset, variance / scaling.scale**2), scale
-
-
-def _starts(
-    settings: GPSSM, data: Sequences, size: int, known: Emission | None, budget: float
-) -> list[Start]:
-    found = []
-    if settings.start != "outputs" and known is None:
-        steps = training.steps_for(K.get("lin", 300), budget)
-        found.append(starts.from_linear_model(data, size, steps, settings.mean_function))
-    if settings.start != "linear" or not found:
-        hidden = size > data.flat.shape[-1] and settings.start == "best"
-        for pole in starts.POLES if hidden else starts.POLES[K["pole"] :][:1]:
-            found.append(starts.from_outputs(data, size, pole, settings.mean_function, known))
-    return found
-
-
-def _initialise(
-    settings: GPSSM,
-    start: Start,
-    data: Sequences,
-    states: Float[np.ndarray, "T N D"],
-    rng: np.random.Generator,
-) -> State:
-    points, targets = subspace.transitions(start.states, data)
-    size, width, inducing = states.shape[-1], points.shape[-1], settings.inducing
-    residuals = targets - points @ start.weights[:, :-1].T - start.weights[:, -1]
-    log_variance, log_lengthscale, log_noise = kernel_guess.regress_kernels(
-        points, residuals, linear=settings.mean_function == "linear", evaluations=30, rng=rng
-    )
-    log_process = start.noises.log_process + np.log(K["q"])
-    importance = np.exp(log_variance - log_process)
-    parameters = {
-        "kernels": (log_variance, log_lengthscale),
-        "inducing": kernel_guess.choose_inducing(
-            points, log_lengthscale, importance, inducing, rng
-        ),
-        "process": log_process,
-        "emission": (start.noises.matrix, start.noises.offset),
-        "observation": start.noises.log_observation,
-    }
-    prior = assemble(settings.kernel, parameters, K['floor'])[0]
-    rows = rng.permutation(len(points))[:2000]
-    gp = jax.jit(SparseGP.regression)(
-        prior, Affine(start.weights), points[rows], residuals[rows], np.exp(log_noise)
-    )
-    remembered = np.repeat(states[:, None], min(settings.trajectories, K["rem"]), axis=1)
-    weights = inducing + width + 1
-    curvature = Curvature(np.zeros((size, weights) * 2), np.zeros((size, weights, weights)))
-    visited = Visited(remembered, np.zeros_like(states[1:]))
-    return State(Adam.start(parameters, {}), gp, _anywhere(points[:, :size]), visited, Metric(curvature, gp.root, np.eye(size * (weights if settings.mean_function == 'linear' else inducing))), np.float64(0))
+    offset = (given.offset - scaling.mean) / scaling.scale
+    return Emission(matrix * scale, offset, given.variance / scaling.scale**2), scale
 
 
 def _anywhere(states: Float[np.ndarray, "n D"]) -> Gaussian:
     """A prior for a sequence that may start at any of these states."""
     mean = states.mean(axis=0)
     return Gaussian(mean, subspace.second_moment(states - mean, 1e-2))
-
-
-def _rules(rates: Float[np.ndarray, " knots"], *, learns_emission: bool) -> dict[str, Rule]:
-    shares = {
-        "kernels": K["kr"] * (np.linspace(0, 1, 401) >= K["hold"]),
-        "inducing": K["z"],
-        "process": K["qr"],
-        "emission": K["c"] * (np.linspace(0, 1, 401) >= K["anchor"]) * learns_emission,
-        "observation": (np.linspace(0, 1, 401) >= K["anchor"]) * learns_emission,
-    }
-    return {name: Rule(rates * share) for name, share in shares.items()}

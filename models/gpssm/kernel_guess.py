@@ -4,71 +4,74 @@ A sparse bound cannot find a short lengthscale by itself: until the inducing poi
 the variance that they leave unexplained costs more than the better fit gains.
 """
 
+import math
+from typing import TypeVar
+
 import numpy as np
 import scipy.linalg
 import scipy.optimize
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-#: The most transitions in the exact regression, and among which inducing points are chosen.
-_REGRESSED, _CANDIDATES = 300, 2000
+#: The most transitions that a start looks at, and the most of them in the exact regression.
+MOST_POINTS, _REGRESSED = 2000, 300
+#: The standard deviation of the prior on a log lengthscale.
+_SPREAD = 1.5
+
+Logs = TypeVar("Logs", np.ndarray, Array)
 
 
-def _subset(count: int, most: int, rng: np.random.Generator) -> np.ndarray:
-    return rng.choice(count, min(count, most), replace=False)
+def lengthscale_scores(log_lengthscale: Logs) -> Logs:
+    """Standard scores under a prior centred on the typical distance between standardised points."""
+    return (log_lengthscale - math.log(log_lengthscale.shape[-1]) / 2) / _SPREAD
 
 
 def regress_kernels(
-    points: Float[np.ndarray, "n E"],
-    residuals: Float[np.ndarray, "n D"],
-    *,
-    linear: bool,
-    evaluations: int,
-    rng: np.random.Generator,
+    points: Float[np.ndarray, "n E"], residuals: Float[np.ndarray, "n D"], *, linear: bool
 ) -> tuple[Float[np.ndarray, " D"], Float[np.ndarray, "D E"], Float[np.ndarray, " D"]]:
-    """The logs of the likeliest kernel variances, lengthscales and noise variances."""
-    rows = _subset(len(points), _REGRESSED, rng)
-    z, width, eye = points[rows], points.shape[1], np.eye(len(rows))
-    squares, trend = (z[:, None] - z[None]) ** 2, linear * (z @ z.T + 1)
+    """The logs of the most probable kernel variances, lengthscales and noise variances.
+
+    The points are in random order. A `linear` trend is integrated out.
+    """
+    z = points[:_REGRESSED]
+    squares, trend, eye = (z[:, None] - z[None]) ** 2, linear * (z @ z.T + 1), np.eye(len(z))
 
     def loss(logs: np.ndarray, target: np.ndarray) -> tuple[float, np.ndarray]:
         variance, noise, precision = np.exp(logs[0]), np.exp(logs[1]), np.exp(-2 * logs[2:])
         gram = variance * np.exp(-(squares @ precision) / 2)
         chol = np.linalg.cholesky(gram + trend + noise * eye)
-        inverse = scipy.linalg.cho_solve((chol, True), eye, check_finite=False)
-        weights = inverse @ target
+        inverse = scipy.linalg.cho_solve((chol, True), eye)
+        weights, scores = inverse @ target, lengthscale_scores(logs[2:])
         slope = (inverse - np.outer(weights, weights)) / 2
-        by_distance = np.tensordot(slope * gram, squares, 2) * precision
-        gradient = np.r_[np.sum(slope * gram), noise * np.trace(slope), by_distance]
-        prior = (logs[2:] - np.log(width) / 2) / 1.5
-        value = target @ weights / 2 + np.log(np.diag(chol)).sum() + prior @ prior / 2
-        return value, gradient + np.r_[0, 0, prior / 1.5]
+        of_lengthscales = np.tensordot(slope * gram, squares, 2) * precision + scores / _SPREAD
+        value = (target @ weights + scores @ scores) / 2 + np.log(np.diag(chol)).sum()
+        return value, np.r_[np.sum(slope * gram), noise * np.trace(slope), of_lengthscales]
 
-    found, scales = [], np.mean(residuals**2, axis=0) + 1e-4
-    for target in (residuals[rows] / np.sqrt(scales)).T:
+    def search(target: np.ndarray) -> np.ndarray:
+        width, options = z.shape[1], {"maxfun": 30, "ftol": 1e-4}
         start, limits = np.r_[0, -1, np.zeros(width)], [(-3, 4), (-5, 1)] + [(-2.5, 5)] * width
-        options = {"maxfun": evaluations, "ftol": 1e-4}
-        found.append(
-            scipy.optimize.minimize(
-                loss, start, (target,), jac=True, bounds=limits, options=options
-            ).x
+        found = scipy.optimize.minimize(
+            loss, start, target, jac=True, bounds=limits, options=options
         )
-    logs = np.array(found)
+        return found.x
+
+    scales = np.mean(residuals**2, axis=0) + 1e-4
+    logs = np.array([search(target) for target in (residuals[:_REGRESSED] / np.sqrt(scales)).T])
     return logs[:, 0] + np.log(scales), logs[:, 2:], logs[:, 1] + np.log(scales)
 
 
 def choose_inducing(
     points: Float[np.ndarray, "n E"],
+    log_variance: Float[np.ndarray, " D"],
     log_lengthscale: Float[np.ndarray, "D E"],
-    importance: Float[np.ndarray, " D"],
+    log_process: Float[np.ndarray, " D"],
     count: int,
     rng: np.random.Generator,
 ) -> Float[np.ndarray, "count E"]:
-    """Each is the point where those before it leave most variance (Burt et al. 2020)."""
-    z = points[_subset(len(points), _CANDIDATES, rng)]
+    """Each is where those before it leave most variance, relative to Q (Burt et al. 2020)."""
     # Noise keeps the choices apart where the data hold too few distinct points.
-    z = np.resize(z, (max(len(z), 2 * count), z.shape[1]))
+    z = np.resize(points, (max(len(points), 2 * count), points.shape[1]))
     z = z + 0.01 * rng.standard_normal(z.shape)
-    precision = np.exp(-2 * log_lengthscale)
+    precision, importance = np.exp(-2 * log_lengthscale), 1 + np.exp(log_variance - log_process)
     factor, left = np.zeros((len(precision), count, len(z))), np.ones((len(precision), len(z)))
     chosen: list[int] = []
     for m in range(count):

@@ -13,7 +13,15 @@ from jaxtyping import Array, Float
 
 from latentbench.models import chain
 from latentbench.models.algebra import matmul, matvec
-from latentbench.models.gpssm.expansion import Expansion, expand_along, Tables, as_function_of, correlations, expand, profile
+from latentbench.models.gpssm.expansion import (
+    Expansion,
+    Tables,
+    as_function_of,
+    correlations,
+    expand,
+    expand_along,
+    profile,
+)
 from latentbench.models.gpssm.process import JITTER, Moments
 
 

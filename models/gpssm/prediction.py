@@ -12,7 +12,7 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from latentbench.contract import Forecast, Latents, NotApplicable, Sequences
+from latentbench.contract import Forecast, Latents, Sequences
 from latentbench.models.gpssm import feedback
 from latentbench.models.gpssm.expansion import Tables, expand
 from latentbench.models.gpssm.families import (
@@ -30,7 +30,7 @@ from latentbench.models.scaling import Scaling
 #: The filter is compiled for this many steps of one sequence, and so serves data of any shape.
 _BLOCK = 50
 #: The least share of a forecast's variance that lies within its components.
-_LEAST_WITHIN = 0.5
+_LEAST_WITHIN = 0.25
 
 
 def as_batch(data: Sequences) -> Batch:
@@ -53,15 +53,15 @@ class FittedGPSSM:
     #: Of the scaled data.
     model: Model
     scaling: Scaling
-    #: The units of the states, where a known emission fixes them.
-    state_scale: Float[np.ndarray, " D"] | None
+    #: The units of the states: 1, unless a known emission fixes them.
+    state_scale: Float[np.ndarray, " D"]
 
     def smooth(self, data: Sequences, *, key: PRNGKeyArray) -> Latents:
         size = len(self.model.initial.mean)
         mean, cov = np.zeros((*data.within.shape, size)), np.zeros((*data.within.shape, size, size))
         for row, filtered in enumerate(self._filter(data)):
             mean[row, : data.lengths[row]], cov[row, : data.lengths[row]] = _smoothed(filtered)
-        scale = np.ones(size) if self.state_scale is None else self.state_scale
+        scale = self.state_scale
         return Latents(mean * scale, cov * np.outer(scale, scale))
 
     @jax.enable_x64(True)
@@ -87,7 +87,7 @@ class FittedGPSSM:
         self, states: Float[np.ndarray, "n D"], inputs: Float[np.ndarray, "n U"]
     ) -> tuple[Float[np.ndarray, "n D"], Float[np.ndarray, "n D"]]:
         """The mean and variance of f, in the coordinates that `smooth` returns."""
-        scale = 1.0 if self.state_scale is None else self.state_scale
+        scale = self.state_scale
         points = np.column_stack([np.asarray(states) / scale, self.scaling.inputs(inputs[None])[0]])
         mean, variance = jax.device_get(_transition(self.model, points))
         return mean * scale, variance * scale**2
@@ -113,7 +113,7 @@ class FittedGPSSM:
 
 
 def _unit_points(size: int) -> Float[np.ndarray, "n D"]:
-    """Points with exactly the mean and covariance of N(0, I), and Gaussian quantiles on each axis."""
+    """Points with exactly the mean and covariance of N(0, I), spread like its quantiles."""
     half, rng = max(12, 2 * size), np.random.default_rng(0)
     quantiles = scipy.special.ndtri(0.5 + (np.arange(half) + 0.5) / (2 * half))
     points = rng.permuted(np.tile(quantiles, (size, 1)), axis=1).T * rng.choice(

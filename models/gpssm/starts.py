@@ -3,19 +3,32 @@
 All of it is on standardised data, and is the same for every family.
 """
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
 from latentbench.contract import Emission, Sequences
+from latentbench.errors import UsageError
 from latentbench.models import subspace
 from latentbench.models.gpssm.families import Noises
 from latentbench.models.identification import identify
+from latentbench.models.training import steps_for
 
-#: The poles of the filters that make hidden states: a short memory and a long one.
-POLES = (0.5, 0.85)
+if TYPE_CHECKING:
+    from latentbench.models.gpssm import GPSSM
+
+#: The poles of the filters that make hidden states: a long memory and a short one.
+_POLES = (0.85, 0.5)
+#: The evaluations of the linear model's likelihood, at the full budget.
+_LINEAR_STEPS = 400
+#: Added to each variance, so that none starts where its gradient has vanished.
+_MARGIN = 1e-4
 
 
 class Start(NamedTuple):
@@ -25,21 +38,34 @@ class Start(NamedTuple):
     noises: Noises
 
 
+def candidates(
+    settings: GPSSM, data: Sequences, size: int, known: Emission | None, budget: float
+) -> list[Callable[[], Start]]:
+    """The starts that the settings allow, the safest first."""
+    mean_function = settings.mean_function
+    linear = partial(from_linear_model, data, size, steps_for(_LINEAR_STEPS, budget), mean_function)
+    outputs = [partial(from_outputs, data, size, pole, mean_function, known) for pole in _POLES]
+    if settings.start == "linear" and known is not None:
+        raise UsageError("start=linear chooses its own coordinates, but the emission is known")
+    if settings.start != "best":
+        return [linear if settings.start == "linear" else outputs[0]]
+    has_hidden = size > data.flat.shape[-1]
+    return [*([linear] if known is None else []), *outputs[: 1 + has_hidden]]
+
+
 def from_linear_model(data: Sequences, size: int, steps: int, mean_function: str) -> Start:
     """The `linear-ssm` fit, in the coordinates where the states are white and Q is diagonal."""
     model, states, spread = identify(data, size, steps, lambda *_, **__: None)
     dynamics, centre = model.dynamics, states[data.within].mean(axis=0)
     process, basis = scipy.linalg.eigh(dynamics.cov, spread)
-    back = np.linalg.inv(basis.T)
-    states = (states - centre) @ basis
-    emission = Emission(
-        model.loading @ back, model.bias + model.loading @ centre, model.noise + 1e-4
-    )
+    states, back = (states - centre) @ basis, np.linalg.inv(basis.T)
+    bias = model.bias + model.loading @ centre
+    emission = Emission(model.loading @ back, bias, model.noise + _MARGIN)
     if mean_function != "linear":
         return _regressed(states, data, emission, mean_function)
     offset = dynamics.offset + dynamics.matrix @ centre - centre
     weights = basis.T @ np.column_stack([dynamics.matrix @ back, dynamics.control, offset])
-    return Start(states, weights, _noises(process + 1e-4, emission))
+    return Start(states, weights, _noises(process + _MARGIN, emission))
 
 
 def from_outputs(
@@ -53,31 +79,19 @@ def from_outputs(
     if known is None:
         shown = subspace.leading_components(outputs, data.within, size)
         shown = shown / np.sqrt(np.mean(shown[data.within] ** 2, axis=0) + 1e-8)
-        hidden = np.eye(size)[:, shown.shape[-1] :]
-        states = shown @ np.eye(shown.shape[-1], size)
+        states, hidden = shown @ np.eye(shown.shape[-1], size), np.eye(size)[:, shown.shape[-1] :]
     else:
-        hidden = scipy.linalg.null_space(known.matrix)
         states = (outputs - known.offset) @ np.linalg.pinv(known.matrix).T
-    if hidden.size:
+        hidden = scipy.linalg.null_space(known.matrix)
+    if count := hidden.shape[1]:
         source = data.inputs if data.inputs.size else outputs
-        source = subspace.leading_components(source, data.within, hidden.shape[1])
-        states = (
-            states
-            + subspace.whitened(_cascade(source, hidden.shape[1], pole), data.within) @ hidden.T
-        )
-    if known is None:
-        weights, errors = subspace.regress(states[data.within], outputs[data.within])
-        # An output that is a state leaves no residual; give it half of what one step cannot predict.
-        surprise = subspace.regress(
-            subspace.transitions(states, data)[0], outputs[:, 1:][data.within[:, 1:]]
-        )[1]
-        noise = np.maximum(np.mean(errors**2, axis=0), np.mean(surprise**2, axis=0) / 2)
-        known = Emission(weights[:, :-1], weights[:, -1], noise + 1e-4)
-    return _regressed(states, data, known, mean_function)
+        filtered = _cascade(subspace.leading_components(source, data.within, count), count, pole)
+        states = states + subspace.whitened(filtered, data.within) @ hidden.T
+    return _regressed(states, data, known or _emission(states, outputs, data), mean_function)
 
 
 def _cascade(source: Float[np.ndarray, "N T C"], count: int, pole: float) -> np.ndarray:
-    """The first `count` signals from repeatedly low-passing the past of `source`."""
+    """The first `count` signals from low-passing the past of `source` again and again."""
     stages = []
     for _ in range(-(-count // source.shape[-1])):
         filtered = np.repeat(source[:, :1], source.shape[1], axis=1)
@@ -87,13 +101,20 @@ def _cascade(source: Float[np.ndarray, "N T C"], count: int, pole: float) -> np.
     return np.concatenate(stages, axis=-1)[..., :count]
 
 
-def _regressed(
-    states: np.ndarray, data: Sequences, emission: Emission, mean_function: str
-) -> Start:
+def _emission(states: np.ndarray, outputs: np.ndarray, data: Sequences) -> Emission:
+    weights, errors = subspace.regress(states[data.within], outputs[data.within])
+    # An output that is a state leaves no residual, so it gets half of its one-step surprise.
+    before, after = subspace.transitions(states, data)[0], outputs[:, 1:][data.within[:, 1:]]
+    surprise = np.mean(subspace.regress(before, after)[1] ** 2, axis=0)
+    noise = np.maximum(np.mean(errors**2, axis=0), surprise / 2) + _MARGIN
+    return Emission(weights[:, :-1], weights[:, -1], noise)
+
+
+def _regressed(states: np.ndarray, data: Sequences, emission: Emission, mean: str) -> Start:
     weights, errors = subspace.regress(*subspace.transitions(states, data))
-    if mean_function != "linear":
-        weights = np.eye(*weights.shape) * (mean_function == "identity")
-    return Start(states, weights, _noises(np.mean(errors**2, axis=0) / 2 + 1e-3, emission))
+    if mean != "linear":
+        weights = np.eye(*weights.shape) * (mean == "identity")
+    return Start(states, weights, _noises(np.mean(errors**2, axis=0) / 2 + 10 * _MARGIN, emission))
 
 
 def _noises(process: np.ndarray, emission: Emission) -> Noises:

@@ -21,9 +21,17 @@ from latentbench.models.gpssm.families import (
     bound,
 )
 from latentbench.models.gpssm.feedback import Curvature, Visited
+from latentbench.models.gpssm.kernel_guess import lengthscale_scores
 from latentbench.models.gpssm.process import Affine, Prior, SparseGP, inverse_cholesky
 from latentbench.models.identification import LEAST_NOISE
 from latentbench.models.training import Adam, Clock
+
+#: The curvature costs as much as the rest of a step, and is renewed once in this many.
+_RENEWAL = 4
+#: The natural step is damped by this share of the curvature with the states held.
+_DAMPING = 0.01
+#: And by this precision on the change of f at each visited point, where no data restrain it.
+_PROXIMITY = 10.0
 
 
 class Metric(NamedTuple):
@@ -37,8 +45,9 @@ class Metric(NamedTuple):
 
 
 class State(NamedTuple):
-    #: It moves the kernels, the inducing points and the noises.
+    #: It moves the kernels and the noises.
     adam: Adam
+    inducing: Float[Array, "M E"]
     gp: SparseGP
     initial: Gaussian
     visited: Visited
@@ -51,19 +60,23 @@ class Data(NamedTuple):
     windows: Batch
     #: The schedule of the natural step's length.
     rates: Float[Array, " knots"]
-    knobs: Any
 
 
-def assemble(kernel: str, parameters: dict[str, Any], floor=1.0) -> tuple[Prior, Noises]:
-    """The model's parts from Adam's groups."""
-    log_variance, log_lengthscale = parameters["kernels"]
-    log_variance = jnp.logaddexp(log_variance, parameters["process"] + jnp.log(floor))
-    prior = Prior(kernel, log_variance, log_lengthscale, parameters["inducing"])
-    return prior, Noises(parameters["process"], *parameters["emission"], parameters["observation"])
+def assemble(
+    kernel: str, parameters: dict[str, Any], inducing: Float[Array, "M E"]
+) -> tuple[Prior, Noises]:
+    """The model's parts, from Adam's groups.
+
+    A kernel's variance is Q plus a free part. Were it to vanish, so would all uncertainty about
+    that component of f, and all gradient towards a bend in it.
+    """
+    log_excess, log_lengthscale, log_process = parameters["dynamics"]
+    prior = Prior(kernel, jnp.logaddexp(log_excess, log_process), log_lengthscale, inducing)
+    return prior, Noises(log_process, *parameters["emission"], parameters["observation"])
 
 
 class Step(eqx.Module):
-    """A step for `training.iterate`. Its loss is minus the bound, for each time step."""
+    """A step for `training.iterate`. Its loss is in nats for each time step."""
 
     family: str
     trajectories: int
@@ -74,48 +87,49 @@ class Step(eqx.Module):
     def __call__(
         self, state: State, data: Data, clock: Clock, key: PRNGKeyArray
     ) -> tuple[State, Float[Array, ""]]:
-        K = data.knobs
         family, total = FAMILIES[self.family], data.windows.moves.shape[1]
         weight, size = total / self.count, data.windows.moves.sum() + total
-        # The windows are in random order, so that a run of them is a random batch.
-        rows = (clock.index * self.count + jnp.arange(self.count)) % total
-        rows = slice(None) if self.count == total else rows
+        rows: Array | slice = slice(None)
+        if self.count < total:
+            # The windows are in random order, so that a run of them is a random batch.
+            key, rows_key = jax.random.split(key)
+            rows = (jax.random.randint(rows_key, (), 0, total) + jnp.arange(self.count)) % total
         batch = jax.tree.map(lambda a: a[:, rows], data.windows)
         visited = Visited(state.visited.states[:, :, rows], state.visited.variance[:, rows])
-        fresh = jnp.maximum(K["fresh"] / weight**0.5, 1 / (clock.index + 1))
+        fresh = jnp.maximum(data.rates.max(), 1 / (clock.index + 1))
 
-        def refreshed(model: Model, loop: feedback.ClosedLoop) -> Metric:
+        def renewed(model: Model, loop: feedback.ClosedLoop) -> Metric:
             now = feedback.curvature(model, batch, visited.states[:, 0], loop)
             curvature = jax.tree.map(
                 lambda old, new: old + fresh * (weight * new - old), state.metric.curvature, now
             )
-            return _metric(curvature, model, family.coupled, len(state.metric.chol), K)
+            return _metric(curvature, model, len(state.metric.chol), coupled=family.coupled)
 
         def loss(parameters: dict[str, Any], change: Float[Array, "D F"]) -> tuple[Array, tuple]:
-            prior, noises = assemble(state.gp.prior.kernel, parameters, K["floor"])
+            prior, noises = assemble(state.gp.prior.kernel, parameters, state.inducing)
             gp = _changed(state.gp.under(prior), change)
             held = stop_gradient(Model(gp, noises, state.initial))
             q, loop = feedback.posterior(family, held, batch, visited)
-            due = (clock.index < 4) | (clock.index % K["every"] == 0)
-            metric = jax.lax.cond(due, refreshed, lambda *_: state.metric, held, loop)
+            due = (clock.index < _RENEWAL) | (clock.index % _RENEWAL == 0)
+            metric = jax.lax.cond(due, renewed, lambda *_: state.metric, held, loop)
             model = Model(dataclasses.replace(gp, root=metric.root), noises, state.initial)
             draws = antithetic_draws(model, batch, self.trajectories, key)
             terms, path = bound(family, model, q, batch, draws)
-            return _penalty(gp, K) - terms.elbo(weight), (model.gp, q, path, metric)
+            return _penalty(gp) - terms.elbo(weight), (model.gp, q, path, metric)
 
         (value, (gp, q, path, metric)), (gradient, slope) = jax.value_and_grad(
             loss, argnums=(0, 1), has_aux=True
         )(state.adam.parameters, jnp.zeros(state.metric.curvature.held.shape[:2]))
-        adam = state.adam.descend(jax.tree.map(lambda g: g * 1e-8 / K["eps"], gradient), clock)
-        change = _natural_step(metric, slope)
+        adam, change = state.adam.descend(gradient, clock), _natural_step(metric, slope)
         # The curvature is local: trust it for no more than a nat for each time step.
-        reach = jnp.sqrt(K["trust"] * size / jnp.abs(jnp.sum(change * slope)))
+        reach = jnp.sqrt(size / jnp.abs(jnp.sum(change * slope)))
         states, variance = (
             a.reshape(len(a), self.trajectories, self.count, -1)[:, : visited.states.shape[1]]
             for a in (path.states, path.variance)
         )
         state = State(
-            adam._replace(parameters=_within_limits(adam.parameters, K)),
+            adam._replace(parameters=_within_limits(adam.parameters)),
+            state.inducing,
             _changed(gp, -jnp.minimum(clock.along(data.rates), reach) * change),
             _first_state(state.initial, q, fresh) if self.learns_first else state.initial,
             Visited(
@@ -128,20 +142,18 @@ class Step(eqx.Module):
         return state, value / size
 
 
-def _penalty(gp: SparseGP, K) -> Float[Array, ""]:
+def _penalty(gp: SparseGP) -> Float[Array, ""]:
     """Minus the log of weak priors on the lengthscales and on the mean function's weights."""
-    typical = jnp.log(gp.prior.inducing.shape[1]) / 2
-    squares = jnp.sum((gp.prior.log_lengthscale - typical) ** 2) / K["lsd"] ** 2
-    return (squares + K["ridge"] * jnp.sum(gp.mean_function.weights**2)) / 2
+    scores = lengthscale_scores(gp.prior.log_lengthscale)
+    return (jnp.sum(scores**2) + jnp.sum(gp.mean_function.weights**2)) / 2
 
 
-def _within_limits(parameters: dict[str, Any], K) -> dict[str, Any]:
-    log_variance, log_lengthscale = parameters["kernels"]
-    return parameters | {
-        "kernels": (jnp.clip(log_variance, -16, 7), jnp.clip(log_lengthscale, -3, 7)),
-        "process": jnp.clip(parameters["process"], jnp.log(K["qmin"]), 1),
-        "observation": jnp.maximum(parameters["observation"], jnp.log(LEAST_NOISE)),
-    }
+def _within_limits(parameters: dict[str, Any]) -> dict[str, Any]:
+    """States start with variance 1. The ceiling on Q keeps an unobserved one from drifting far."""
+    log_excess, log_lengthscale, log_process = parameters["dynamics"]
+    least = jnp.log(LEAST_NOISE)
+    dynamics = log_excess.clip(-16, 7), log_lengthscale.clip(-3, 7), log_process.clip(least, 1)
+    return parameters | {"dynamics": dynamics, "observation": parameters["observation"].clip(least)}
 
 
 def _changed(gp: SparseGP, change: Float[Array, "D F"]) -> SparseGP:
@@ -150,18 +162,17 @@ def _changed(gp: SparseGP, change: Float[Array, "D F"]) -> SparseGP:
     return dataclasses.replace(gp, mean=gp.mean + of_mean, mean_function=mean_function)
 
 
-def _metric(curvature: Curvature, model: Model, coupled: bool, learned: int, K) -> Metric:
+def _metric(curvature: Curvature, model: Model, learned: int, *, coupled: bool) -> Metric:
     (size, inducing), width = model.gp.mean.shape, curvature.held.shape[-1]
     # Here the families part: states that cannot respond to u make it look more certain.
     blocks = jnp.einsum("jfjg->jfg", curvature.closed) if coupled else curvature.held
     root = inverse_cholesky(jnp.eye(inducing)[None] + blocks[:, :inducing, :inducing]).mT
     # The mean of q(u) moves by the closed loop in every family, since q(X) is refitted at once.
-    damping = K["damp"] + jnp.minimum(K["prox"] * jnp.exp(model.noises.log_process), 1)
-    prior = jnp.diag(jnp.where(jnp.arange(width) < inducing, 1, 1 + K["ridge"]))
-    own = prior[None] + damping[:, None, None] * curvature.held
+    damping = _DAMPING + jnp.minimum(_PROXIMITY * jnp.exp(model.noises.log_process), 1)
+    own = jnp.eye(width)[None] + damping[:, None, None] * curvature.held
     matrix = curvature.closed + jnp.eye(size)[:, None, :, None] * own[:, :, None, :]
     matrix = matrix[:, : learned // size, :, : learned // size].reshape(learned, learned)
-    return Metric(curvature, root, jnp.linalg.cholesky(matrix))
+    return Metric(curvature, root, jnp.linalg.cholesky(matrix, symmetrize_input=False))
 
 
 def _natural_step(metric: Metric, slope: Float[Array, "D F"]) -> Float[Array, "D F"]:
