@@ -10,6 +10,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,11 +23,19 @@ from latentbench.models.chain import Chain, Marginals
 from latentbench.models.neural.amortised import Autoencoder
 from latentbench.models.neural.frames import Frames
 from latentbench.models.neural.images import ConvEncoder
-from latentbench.models.neural.layers import MLP, BidirectionalGRU, TemporalConvolutions, Triangle
+from latentbench.models.neural.layers import (
+    MLP,
+    BidirectionalGRU,
+    Dense,
+    TemporalConvolutions,
+    Triangle,
+)
 from latentbench.models.neural.parts import Encoder
 from latentbench.registry import register_model
 
 _HEAD = 20
+# S_t starts narrow: a posterior much wider than the prior's noise has a KL that swamps the rest.
+_FIRST_VARIANCE = 0.02
 
 
 def _contracted(matrix: Float[Array, "... K K"]) -> Float[Array, "... K K"]:
@@ -51,6 +60,12 @@ class SequenceEncoder(Encoder):
     matrix: MLP | None
     triangle: Triangle
 
+    def guess(self, frames: Frames) -> Float[Array, "T N K"]:
+        return self.mean(self._context(frames))
+
+    def guess_layer(self) -> Dense:
+        return self.mean.read_out
+
     def marginals(self, prior: Chain, frames: Frames) -> Marginals:
         return self._marginals(self._posterior(frames)[0])
 
@@ -67,16 +82,19 @@ class SequenceEncoder(Encoder):
     def _marginals(self, q: Chain) -> Marginals:
         return Marginals(q.offset, q.cov) if self.matrix is None else chain.marginals(q)
 
-    def _posterior(
-        self, frames: Frames
-    ) -> tuple[Chain, Float[Array, "T N K K"], Float[Array, "T N"]]:
-        """q, with the factor and the log determinant of each S_t."""
+    def _context(self, frames: Frames) -> Float[Array, "T N width"]:
         features = frames.values if self.embed is None else self.embed(frames.values)
         hidden = jnp.broadcast_to(~frames.shown[..., None], (*features.shape[:2], 1))
         # Step t is told of the input that drove it, so a sequence's last input changes nothing.
         drive = jnp.concatenate([jnp.zeros_like(frames.inputs[:1]), frames.inputs[:-1]])
         joined = jnp.concatenate([features * ~hidden, hidden, drive], -1, dtype=jnp.float32)
-        context = self.over_time(joined, frames.within)
+        return self.over_time(joined, frames.within)
+
+    def _posterior(
+        self, frames: Frames
+    ) -> tuple[Chain, Float[Array, "T N K K"], Float[Array, "T N"]]:
+        """q, with the factor and the log determinant of each S_t."""
+        context = self._context(frames)
         root, log_det = self.triangle(self.spread(context))
         cov = stepwise(lambda root: matmul(root, root.mT), root)
         matrix = jnp.zeros_like(root[:, :1])
@@ -99,11 +117,13 @@ class DKF(Autoencoder):
         embed, features = self.embedding(problem, rng)
         over_time, context = self.over_time(features + 1 + problem.train.inputs.shape[-1], rng)
         size, triangle = problem.latent_dim, Triangle(problem.latent_dim)
+        spread = MLP([context, _HEAD, _HEAD, triangle.count], rng, gain=0.0)
+        narrow = jax.device_put(triangle.free(_FIRST_VARIANCE * np.eye(size)).astype(np.float32))
         return SequenceEncoder(
             embed,
             over_time,
             mean=MLP([context, _HEAD, _HEAD, size], rng),
-            spread=MLP([context, _HEAD, _HEAD, triangle.count], rng, gain=0.0),
+            spread=eqx.tree_at(lambda head: head.read_out.bias, spread, narrow),
             matrix=MLP([context, _HEAD, size**2], rng, gain=0.0) if self.markov else None,
             triangle=triangle,
         )

@@ -69,9 +69,14 @@ class _Bound(eqx.Module):
     em: bool
 
     def __call__(
-        self, encoder: FactorEncoder, prior: Chain, clean: Frames, seen: Frames, key: PRNGKeyArray
+        self,
+        networks: tuple[FactorEncoder, None],
+        prior: Chain,
+        clean: Frames,
+        seen: Frames,
+        key: PRNGKeyArray,
     ) -> Float[Array, ""]:
-        return free_energy(prior, encoder.factors(seen.values), seen.shown, self.em).bound
+        return free_energy(prior, networks[0].factors(seen.values), seen.shown, self.em).bound
 
 
 @register_model("rp-lds")
@@ -88,5 +93,8 @@ class RPLDS(Amortised):
         start_key, train_key, decoder_key = jax.random.split(key, 3)
         rng = numpy_rng(start_key)
         encoder = self.factor_encoder(problem, self.covariance, rng)
-        learned = self.maximise(_Bound(self.em), encoder, problem, key=train_key)
+        preprocessing, prior, (trained, _) = self.maximise(
+            _Bound(self.em), encoder, None, problem, key=train_key
+        )
+        learned = preprocessing, prior, trained
         return FittedAmortised(*learned, fit_decoder(self, problem, *learned, key=decoder_key))

@@ -20,6 +20,7 @@ from latentbench.models.neural.batches import Batches
 from latentbench.models.neural.frames import Preprocessing
 from latentbench.models.neural.layers import BidirectionalGRU, TemporalConvolutions, Triangle
 from latentbench.models.neural.prior import Prior
+from latentbench.models.neural.start import align
 from latentbench.models.rp_lds import free_energy
 from latentbench.models.svae import SVAE
 
@@ -222,10 +223,26 @@ def test_a_triangle_is_a_cholesky_factor_with_its_determinant(seed, triangle):
 
 def test_a_stationary_prior_has_standard_marginals():
     matrix = np.random.default_rng(9).normal(size=(3, 3)) * 3
-    prior = eqx.tree_at(lambda p: p.matrix, Prior.start(3, 0, 0.5, stationary=True), matrix)
+    prior = eqx.tree_at(lambda p: p.matrix, Prior.start(np.eye(3), 0, stationary=True), matrix)
     over = prior.stabilised().dynamics().over(np.zeros((20, 1, 0)))
     assert np.linalg.eigvalsh(over.cov).min() > 0
     np.testing.assert_allclose(chain.marginals(over).cov[-1, 0], np.eye(3), atol=1e-10)
+
+
+def test_the_start_finds_a_rotation_that_a_general_prior_then_holds():
+    rng = np.random.default_rng(11)
+    angles = 0.3 * np.arange(100) + rng.uniform(0, 7, (10, 1))
+    data = Sequences(np.stack([np.sin(angles), np.cos(angles)], -1) @ rng.normal(size=(2, 5)))
+    batches = Batches.plan(Preprocessing.fit(data, False).apply(data), rng, batch=10, window=100)
+    encoder, matrix = align(SVAE(network="affine").encoder(Problem(data, None, 2), rng), batches, 2)
+    guesses = encoder.guess(batches.frames)[..., :2].reshape(-1, 2)
+    np.testing.assert_allclose(np.cov(guesses.T), np.eye(2), atol=0.1)
+    dynamics = Prior.start(matrix, 0, stationary=False).dynamics()
+    angle = np.abs(np.angle(np.linalg.eigvals(dynamics.matrix)))
+    np.testing.assert_allclose(angle, 0.3, atol=0.01)
+    np.testing.assert_allclose(
+        dynamics.matrix @ dynamics.matrix.T + dynamics.cov, np.eye(2), atol=1e-9
+    )
 
 
 def test_masking_hides_one_stretch_of_each_of_several_distinct_windows():

@@ -26,12 +26,20 @@ from latentbench.models.neural.parts import (
     FittedAmortised,
 )
 from latentbench.models.neural.prior import Prior
+from latentbench.models.neural.start import align
 from latentbench.models.training import Clock
 
-#: (networks, prior, the batch, the batch as the encoder sees it, key) -> the bound, summed.
+#: ((encoder, decoder), prior, the batch, the batch as the encoder sees it, key) -> the bound.
 Bound = Callable[[Any, Chain, Frames, Frames, PRNGKeyArray], Float[Array, ""]]
 
-_AIDS = {"whiten": True, "input_noise": 1.0, "weight_decay": 0.5}
+#: The value that a setting left at None takes: on vectors, and on video.
+_BY_DATA = {
+    "steps": (3000, 5000),
+    "base_rate": (1e-2, 3e-3),
+    "whiten": (False, True),
+    "input_noise": (0.0, 1.0),
+    "weight_decay": (0.0, 0.5),
+}
 _UNMASKED_SHARE = 0.05
 _VALIDATION_BATCHES = 4
 
@@ -70,20 +78,17 @@ def _stabilise(parameters: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Amortised(abc.ABC):
-    steps: int = 3000
+    steps: int | None = None
     batch: int = 10
     #: Longer sequences are trained on windows of this many steps.
     window: int = 200
-    base_rate: float = 3e-3
+    base_rate: float | None = None
     prior_rate: float = 1e-2
     prior: Literal["general", "stationary"] = "general"
-    #: The prior's A starts as this multiple of the identity.
-    persistence: float = 0.5
     #: The networks that read and draw single frames; `width` and `depth` size the "mlp".
     network: Literal["affine", "mlp", "conv"] = "mlp"
     width: int = 64
     depth: int = 2
-    # Three aids against overfitting. None takes a value from `_AIDS` for images, and else none.
     whiten: bool | None = None
     #: The standard deviation of the noise that is added to the encoder's input in training.
     input_noise: float | None = None
@@ -91,13 +96,11 @@ class Amortised(abc.ABC):
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch", "window", "base_rate", "prior_rate", "width", "depth"):
-            if not getattr(self, name) > 0:
+            if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
         for name in ("input_noise", "weight_decay"):
             if not (getattr(self, name) or 0) >= 0:
                 raise ValueError(f"{name} must be 0 or more, not {getattr(self, name)}")
-        if not 0 <= self.persistence < 1:
-            raise ValueError(f"persistence must be from 0 to below 1, not {self.persistence}")
 
     @abc.abstractmethod
     def fit(self, problem: Problem, *, key: PRNGKeyArray) -> FittedAmortised: ...
@@ -105,9 +108,8 @@ class Amortised(abc.ABC):
     def grid(self, problem: Problem) -> dict[str, tuple]:
         """The paper's two rates, and the same further choices for all five models."""
         rates = {"base_rate": (1e-3, 1e-2), "prior_rate": (1e-3, 1e-2)}
-        start = {"prior": ("general", "stationary"), "persistence": (0.5, 0.99)}
-        aids = {name: (type(value)(), value) for name, value in _AIDS.items()}
-        return rates | start | (aids if _is_video(problem) else {"whiten": aids["whiten"]})
+        aids = ("whiten", "input_noise", "weight_decay") if _is_video(problem) else ()
+        return rates | {"prior": ("general", "stationary")} | {aid: _BY_DATA[aid] for aid in aids}
 
     def frame_network(
         self, problem: Problem, outputs: int, rng: np.random.Generator, gain: float
@@ -134,24 +136,31 @@ class Amortised(abc.ABC):
         sizes = [problem.latent_dim, *self._hidden, int(np.prod(shape))]
         return Decoder(MLP(sizes, rng, 0.3), log_scale)
 
-    def _aid(self, name: str, problem: Problem) -> Any:
-        if (chosen := getattr(self, name)) is not None:
-            return chosen
-        return _AIDS[name] if _is_video(problem) else 0
+    def setting(self, name: str, problem: Problem) -> Any:
+        """A setting, with None replaced by the value that suits the data."""
+        chosen = getattr(self, name)
+        return _BY_DATA[name][_is_video(problem)] if chosen is None else chosen
 
     @property
     def _hidden(self) -> list[int]:
         return [] if self.network == "affine" else [self.width] * self.depth
 
     def maximise(
-        self, bound: Bound, networks: Any, problem: Problem, *, mask: int = 0, key: PRNGKeyArray
-    ) -> tuple[Preprocessing, Prior, Any]:
+        self,
+        bound: Bound,
+        encoder: Encoder,
+        decoder: Decoder | None,
+        problem: Problem,
+        *,
+        mask: int = 0,
+        key: PRNGKeyArray,
+    ) -> tuple[Preprocessing, Prior, tuple[Encoder, Any]]:
         """Train the networks and a prior, keeping those with the best validation bound."""
         rng = numpy_rng(key)
-        preprocessing = Preprocessing.fit(problem.train, self._aid("whiten", problem))
+        preprocessing = Preprocessing.fit(problem.train, self.setting("whiten", problem))
         sizes = {"batch": self.batch, "window": self.window, "mask": mask}
         frames = preprocessing.apply(problem.train.trimmed())
-        data = Batches.plan(frames, rng, input_noise=self._aid("input_noise", problem), **sizes)
+        data = Batches.plan(frames, rng, input_noise=self.setting("input_noise", problem), **sizes)
 
         validate = None
         if problem.validation is not None:
@@ -160,23 +169,20 @@ class Amortised(abc.ABC):
             def validate(parameters: Any) -> float:
                 return float(_mean_loss(Loss(bound), parameters, held_out, key))
 
-        prior = Prior.start(
-            problem.latent_dim,
-            frames.inputs.shape[-1],
-            self.persistence,
-            self.prior == "stationary",
-        )
+        encoder, matrix = align(encoder, data, problem.latent_dim)
+        prior = Prior.start(matrix, frames.inputs.shape[-1], self.prior == "stationary")
         best = training.train(
             Loss(bound),
-            {"prior": prior, "networks": networks},
+            {"prior": prior, "networks": (encoder, decoder)},
             data,
             rules={
                 "prior": training.Rule(training.cosine(self.prior_rate, periods=2)),
                 "networks": training.Rule(
-                    training.plateau(self.base_rate), self._aid("weight_decay", problem)
+                    training.plateau(self.setting("base_rate", problem)),
+                    self.setting("weight_decay", problem),
                 ),
             },
-            steps=training.steps_for(self.steps, problem.budget),
+            steps=training.steps_for(self.setting("steps", problem), problem.budget),
             key=key,
             progress=problem.progress,
             validate=validate,
@@ -232,7 +238,7 @@ class Autoencoder(Amortised):
         networks = self.encoder(problem, rng), self.decoder(problem, rng)
         preprocessing, prior, networks = self.maximise(
             Elbo(jax.device_put(np.float32(self.output_sd))),
-            networks,
+            *networks,
             problem,
             mask=self.mask,
             key=train_key,

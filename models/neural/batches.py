@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from latentbench.models.neural.frames import Frames
 from latentbench.models.windows import window_starts
@@ -64,13 +64,15 @@ class Batches(eqx.Module):
         arrays = jax.device_put((frames, rows[chosen], starts[chosen], masks, noise, offsets))
         return cls(*arrays, window, mask, complete)  # type: ignore[call-arg]
 
-    def take(self, index: Int[Array, ""], series: PyTree) -> PyTree:
+    def take(self, index: Int[Array, ""] | int, series: PyTree) -> PyTree:
         """Batch `index` of any arrays whose first axes are time and sequence."""
         steps = self.starts[index % PLANNED][None] + jnp.arange(self.window)[:, None]
         rows = self.rows[index % PLANNED][None]
         return jax.tree.map(lambda a: a[steps, rows], series)
 
-    def draw(self, index: Int[Array, ""], masking: Array) -> tuple[Frames, Frames]:
+    def draw(
+        self, index: Int[Array, ""] | int, masking: Bool[Array, ""] | bool
+    ) -> tuple[Frames, Frames]:
         """Batch `index` as it is, and as the encoder sees it."""
         clean = self.take(index, self.frames)
         if self.complete:

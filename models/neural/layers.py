@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+# A soft limit on the log of each scale of a Cholesky factor, within which the smoother is accurate.
+_LIMIT = 8
+
 
 class Dense(eqx.Module):
     weight: Float[Array, "inputs outputs"]
@@ -36,7 +39,11 @@ class MLP(eqx.Module):
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
         for layer in self.layers[:-1]:
             x = jax.nn.relu(layer(x))
-        return self.layers[-1](x)
+        return self.read_out(x)
+
+    @property
+    def read_out(self) -> Dense:
+        return self.layers[-1]
 
 
 class Triangle(eqx.Module):
@@ -49,12 +56,17 @@ class Triangle(eqx.Module):
     def count(self) -> int:
         return self.size if self.diagonal else self.size * (self.size + 1) // 2
 
+    def free(self, cov: Float[np.ndarray, "K K"]) -> Float[np.ndarray, " count"]:
+        """The numbers whose full factor L has L L' = `cov`."""
+        chol = np.linalg.cholesky(cov)
+        below = (chol / chol.diagonal())[np.tril_indices(self.size, -1)]
+        return np.r_[_LIMIT * np.arctanh(np.log(chol.diagonal()) / _LIMIT), below]
+
     def __call__(
         self, free: Float[Array, "... count"]
     ) -> tuple[Float[Array, "... K K"], Float[Array, "..."]]:
         """The float64 factor L, and log det L L'. Zeros give the identity."""
-        # The soft limit keeps each scale between e⁻⁸ and e⁸, where the smoother is accurate.
-        log_scale = 8 * jnp.tanh(free[..., : self.size] / 8)
+        log_scale = _LIMIT * jnp.tanh(free[..., : self.size] / _LIMIT)
         rows, columns = np.tril_indices(0 if self.diagonal else self.size, -1)
         rows, columns = (np.r_[: self.size, index] for index in (rows, columns))
         # Products with 0/1 matrices move the entries: a scatter's gradient is far slower.

@@ -17,7 +17,7 @@ from latentbench.models.chain import Chain, Marginals, Potentials
 from latentbench.models.linear_gaussian import as_latents, time_first
 from latentbench.models.neural.frames import Frames, Preprocessing
 from latentbench.models.neural.images import ConvDecoder, ConvEncoder
-from latentbench.models.neural.layers import MLP, Triangle
+from latentbench.models.neural.layers import MLP, Dense, Triangle
 from latentbench.models.neural.prior import Prior
 
 Covariance = Literal["shared", "diagonal", "full"]
@@ -25,6 +25,14 @@ Covariance = Literal["shared", "diagonal", "full"]
 
 class Encoder(eqx.Module):
     """Gives the variational posterior over the latents."""
+
+    @abc.abstractmethod
+    def guess(self, frames: Frames) -> Float[Array, "T N outputs"]:
+        """The output of `guess_layer`."""
+
+    @abc.abstractmethod
+    def guess_layer(self) -> Dense:
+        """The layer whose first K outputs are where the networks alone put each z."""
 
     @abc.abstractmethod
     def marginals(self, prior: Chain, frames: Frames) -> Marginals: ...
@@ -56,6 +64,12 @@ class FactorEncoder(Encoder):
             return Potentials(precision, matvec(precision, mean))
 
         return stepwise(natural, mean.astype(float), root)
+
+    def guess(self, frames: Frames) -> Float[Array, "T N outputs"]:
+        return self.network(frames.values)
+
+    def guess_layer(self) -> Dense:
+        return self.network.read_out
 
     def marginals(self, prior: Chain, frames: Frames) -> Marginals:
         potentials = self.factors(frames.values).only(frames.shown)

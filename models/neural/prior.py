@@ -22,11 +22,14 @@ class Prior(eqx.Module):
     stationary: bool
 
     @classmethod
-    def start(cls, size: int, inputs: int, persistence: float, stationary: bool) -> "Prior":
-        """Both kinds start as z' = persistence z + noise, with marginals N(0, I)."""
-        factors = np.zeros((2, Triangle(size).count))
-        factors[1, :size] = np.log(1 - persistence**2) / 2
-        arrays = persistence * np.eye(size), np.zeros((size, inputs)), np.zeros((2, size)), factors
+    def start(cls, near: Float[np.ndarray, "K K"], inputs: int, stationary: bool) -> "Prior":
+        """Both kinds start with marginals N(0, I), and with A a contraction `near` the given one."""
+        size, (left, values, right) = len(near), np.linalg.svd(near)
+        first = left * np.minimum(values, 0.995) @ right
+        factors = [
+            Triangle(size).free(cov) for cov in (np.eye(size), np.eye(size) - first @ first.T)
+        ]
+        arrays = first, np.zeros((size, inputs)), np.zeros((2, size)), np.stack(factors)
         matrix, control, means, free = jax.device_put(arrays)
         return cls(matrix, control, means, free, stationary)
 

@@ -16,7 +16,7 @@ from latentbench.models.neural.frames import Preprocessing
 from latentbench.models.neural.parts import Decoder, Encoder, smoothed
 from latentbench.models.neural.prior import Prior
 
-_SHARE_OF_STEPS = 0.5
+_SHARE_OF_STEPS = 0.25
 
 
 def _loss(
@@ -48,7 +48,9 @@ def fit_decoder(
         {"decoder": settings.decoder(problem, rng)},
         (batches, posterior),
         rules={"decoder": training.Rule(training.cosine(1e-2))},
-        steps=training.steps_for(settings.steps, problem.budget * _SHARE_OF_STEPS),
+        steps=training.steps_for(
+            settings.setting("steps", problem), problem.budget * _SHARE_OF_STEPS
+        ),
         key=key,
         progress=silent,
     )["decoder"]
