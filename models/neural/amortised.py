@@ -106,7 +106,7 @@ class Amortised(abc.ABC):
     def fit(self, problem: Problem, *, key: PRNGKeyArray) -> FittedAmortised: ...
 
     def grid(self, problem: Problem) -> dict[str, tuple]:
-        """The paper's two rates, and the same further choices for all five models."""
+        """The paper's two rates, and further choices that are open to all five models."""
         rates = {"base_rate": (1e-3, 1e-2), "prior_rate": (1e-3, 1e-2)}
         aids = ("whiten", "input_noise", "weight_decay") if _is_video(problem) else ()
         return rates | {"prior": ("general", "stationary")} | {aid: _BY_DATA[aid] for aid in aids}
@@ -227,6 +227,10 @@ class Autoencoder(Amortised):
             raise ValueError(f"output_sd must be 0 or more, not {self.output_sd}")
         if not 0 <= self.mask < self.window:
             raise ValueError(f"mask must be from 0 to below the window, not {self.mask}")
+
+    def grid(self, problem: Problem) -> dict[str, tuple]:
+        # A wide likelihood makes the KL matter against hundreds of pixels, and so the dynamics.
+        return super().grid(problem) | ({"output_sd": (0.0, 5.0)} if _is_video(problem) else {})
 
     @abc.abstractmethod
     def encoder(self, problem: Problem, rng: np.random.Generator) -> Encoder: ...

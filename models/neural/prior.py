@@ -23,7 +23,7 @@ class Prior(eqx.Module):
 
     @classmethod
     def start(cls, near: Float[np.ndarray, "K K"], inputs: int, stationary: bool) -> "Prior":
-        """Both kinds start with marginals N(0, I), and with A a contraction `near` the given one."""
+        """Both kinds start with marginals N(0, I), and with a contraction for A."""
         size, (left, values, right) = len(near), np.linalg.svd(near)
         first = left * np.minimum(values, 0.995) @ right
         factors = [

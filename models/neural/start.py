@@ -31,7 +31,7 @@ def _first_batch(
 
 
 def align(encoder: Encoder, data: Batches, size: int) -> tuple[Encoder, Float[np.ndarray, "K K"]]:
-    """The encoder, set to guess z as its features' most predictable components, and an A to match."""
+    """The encoder, set to guess z as its most predictable features, and an A to match."""
     layer = encoder.guess_layer()
     weight, bias = np.array(layer.weight), np.array(layer.bias)
     exposed = _with_last_layer(encoder, np.eye(len(weight)), np.zeros(len(weight)))
