@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from latentbench.contract import NotApplicable
 from latentbench.models.neural.frames import Frames
 from latentbench.models.windows import window_starts
 
@@ -26,7 +27,8 @@ class Batches(eqx.Module):
     #: Where each window's hidden stretch begins.
     mask_starts: Int[Array, "planned batch"]
     noise: Float[Array, " pool"] | None
-    noise_starts: Int[Array, " planned"]
+    #: One more than `PLANNED`, so that a batch that comes round again has other noise.
+    noise_starts: Int[Array, " planned+1"]
     window: int
     mask: int
     #: Whether no frame is missing, so that a batch's sequences can share their covariances.
@@ -47,8 +49,10 @@ class Batches(eqx.Module):
         lengths = np.asarray(frames.within).sum(0)
         window = int(min(window, lengths.max(), max(lengths.sum() // 4, 2)))
         if mask >= window:
-            raise ValueError(f"a mask of {mask} frames hides the whole window of {window}")
-        rows, starts = window_starts(lengths, window, stride=1)
+            raise NotApplicable(f"a mask of {mask} frames hides the whole window of {window}")
+        # Only as many overlaps as variety needs: they would drown out the short sequences.
+        stride = np.maximum(lengths - window, 0).sum() // (8 * batch)
+        rows, starts = window_starts(lengths, window, np.clip(stride, 1, max(window // 2, 1)))
         batch = min(batch, len(rows))
         per_epoch = len(rows) // batch
         epochs = [
@@ -60,7 +64,7 @@ class Batches(eqx.Module):
         if input_noise:
             count = _SPARE_NOISE + window * batch * frames.values.shape[-1]
             noise = rng.standard_normal(count, np.float32) * np.float32(input_noise)
-        masks, offsets = rng.integers(room + 1), rng.integers(_SPARE_NOISE, size=PLANNED)
+        masks, offsets = rng.integers(room + 1), rng.integers(_SPARE_NOISE, size=PLANNED + 1)
         arrays = jax.device_put((frames, rows[chosen], starts[chosen], masks, noise, offsets))
         return cls(*arrays, window, mask, complete)  # type: ignore[call-arg]
 
@@ -80,7 +84,7 @@ class Batches(eqx.Module):
             clean = clean._replace(shown=always, within=always)
         values, shown = clean.values, clean.shown
         if self.noise is not None:
-            start = self.noise_starts[index % PLANNED]
+            start = self.noise_starts[index % (PLANNED + 1)]
             noise = jax.lax.dynamic_slice_in_dim(self.noise, start, math.prod(values.shape))
             values = values + noise.reshape(values.shape)
         if self.mask:

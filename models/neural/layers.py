@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from latentbench.models.neural.fourier import convolve
+
 # A soft limit on the log of each scale of a Cholesky factor, within which the smoother is accurate.
 _LIMIT = 8
 
@@ -123,8 +125,6 @@ class TemporalConvolutions(eqx.Module):
         self, x: Float[Array, "T N inputs"], within: Bool[Array, "T #N"]
     ) -> Float[Array, "T N outputs"]:
         for layer in self.layers:
-            # As one matrix product: XLA's own convolution is thirty times slower on a CPU.
-            steps, kernel = len(x), len(layer.weight) // x.shape[-1]
-            x = jnp.pad(x * within[..., None], (((kernel - 1) // 2, kernel // 2), (0, 0), (0, 0)))
-            x = jax.nn.relu(layer(jnp.concatenate([x[k : k + steps] for k in range(kernel)], -1)))
+            weight = layer.weight.reshape(-1, x.shape[-1], len(layer.bias))
+            x = jax.nn.relu(convolve(x * within[..., None], weight) + layer.bias[None, None])
         return self.read_out(x)

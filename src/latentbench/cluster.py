@@ -61,7 +61,7 @@ def _connected(address: str) -> Iterator[Any]:
         from distributed import Client
         from distributed.client import FutureCancelledError
     except ImportError as error:
-        raise UsageError("--scheduler needs Dask: pip install 'latentbench[cluster]'") from error
+        raise UsageError("--scheduler needs Dask: pip install distributed") from error
     try:
         client = Client(address, timeout=CONNECT_S, set_as_default=False)
     except (OSError, ValueError) as error:
