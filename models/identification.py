@@ -62,7 +62,7 @@ def identify(data: Sequences, size: int, steps: int, progress: Progress) -> Iden
         def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
             nonlocal best, spent
             parts = np.split(flat, edges[:-1])
-            move = tree.unflatten(p.reshape(a.shape) for p, a in zip(parts, leaves, strict=True))
+            move = jax.tree.unflatten(tree, map(np.reshape, parts, map(np.shape, leaves)))
             (value, moved), gradient = jax.device_get(_loss(move, model, units, *arrays, complete))
             spent += 1
             slope = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradient)])
@@ -109,7 +109,9 @@ def _start(data: Sequences, size: int, horizon: int) -> LinearGaussian:
     cov = subspace.second_moment(steps, 1e-4)
     dynamics = np.zeros(size), np.eye(size), weights[:, :size], weights[:, size:-1], weights[:, -1]
     noise = np.mean(errors**2, axis=0) + 2 * LEAST_NOISE
-    return LinearGaussian(Dynamics(*dynamics, cov), emission[:, :-1], emission[:, -1], noise)
+    return LinearGaussian._make(
+        (Dynamics._make((*dynamics, cov)), emission[:, :-1], emission[:, -1], noise)
+    )
 
 
 def _units(model: LinearGaussian, steps: int, sequences: float) -> tuple[np.ndarray, ...]:

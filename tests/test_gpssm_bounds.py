@@ -174,7 +174,9 @@ def test_the_fast_moments_and_their_derivatives_are_those_of_gpjax(kernel):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_gradient_agrees_with_finite_differences(family):
+def test_the_gradient_agrees_with_finite_differences(family, monkeypatch):
+    # Small blocks, of which the last overlaps or is padded.
+    monkeypatch.setattr("latentbench.models.gpssm.expansion._BLOCK", 70)
     model, q, batch, _ = build("b")
     rng = np.random.default_rng(2)
     draws = random_draws(model, batch, 3, rng)

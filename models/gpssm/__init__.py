@@ -19,7 +19,7 @@ MeanFunction = Literal["linear", "zero", "identity"]
 Start = Literal["best", "linear", "outputs"]
 
 #: About how many values of the kernels one step evaluates, by default.
-_KERNEL_VALUES = 600_000
+_KERNEL_VALUES = 400_000
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class GPSSM:
     family: ClassVar[str]
     grid: ClassVar[dict[str, tuple[Any, ...]]] = {
         "kernel": ("rbf", "matern52", "matern32"),
-        "learning_rate": (0.1, 0.03),
+        "learning_rate": (0.05, 0.02, 0.1),
     }
 
     kernel: Kernel = "rbf"
@@ -37,15 +37,15 @@ class GPSSM:
     mean_function: MeanFunction = "linear"
     #: The inducing points; by default from 10 to 100, by the size of the problem.
     inducing: int | None = None
-    #: Those drawn for each window at each step; by default from 2 to 16, by what each costs.
+    #: Those drawn for each window at each step; by default from 4 to 16, by what each costs.
     trajectories: int | None = None
     #: Longer sequences are cut into windows of at most this many steps.
     window: int = 256
     #: A step takes as many windows as hold this many time steps, times latent dimensions.
     batch: int = 4096
-    steps: int = 800
+    steps: int = 600
     #: Adam's rate for the kernels and the noises.
-    learning_rate: float = 0.1
+    learning_rate: float = 0.05
     #: Where the states start; "best" tries each start briefly and keeps the highest bound.
     start: Start = "best"
 
@@ -61,12 +61,12 @@ class GPSSM:
         if not self.learning_rate > 0:
             raise UsageError(f"learning_rate must be positive, not {self.learning_rate}")
 
-    def sizes(self, latents: int, inputs: int, steps: int, batch_steps: int) -> tuple[int, int]:
-        """The inducing points and trajectories, for data of `steps` time steps in all."""
-        most = min(20 * (latents + inputs), 400 // latents, steps // 6, 100)
-        inducing = self.inducing or max(most, 10)
+    def sizes(self, latents: int, inputs: int, values: int, batch_steps: int) -> tuple[int, int]:
+        """The inducing points and trajectories, for data of so many observed values in all."""
+        useful = min(20 * (latents + inputs), max(values // 24, 40), 100)
+        inducing = self.inducing or max(min(useful, int(800 / latents**1.5)), 10)
         pairs = round(_KERNEL_VALUES / (2 * latents * inducing * batch_steps))
-        return inducing, self.trajectories or 2 * min(max(pairs, 1), 8)
+        return inducing, self.trajectories or 2 * min(max(pairs, 2), 8)
 
     def fit(self, problem: Problem, *, key: PRNGKeyArray) -> FittedGPSSM:
         from latentbench.models.gpssm.fitting import fit

@@ -163,13 +163,11 @@ def _pull_back(kept: tuple[Tables, Saved], grads: tuple[Array, Array]) -> tuple:
     def add(index: Array, total: Tables) -> Tables:
         # The last block overlaps the one before it, whose steps must not count twice.
         start = jnp.minimum(index * block, steps - block)
-        part, of_moments = jax.tree.map(
+        part, (of_mean, of_variance) = jax.tree.map(
             lambda a: jax.lax.dynamic_slice_in_dim(a, start, block), (saved, grads)
         )
         new = (start + jnp.arange(block) >= index * block)[:, None, None]
-        gradient = _gradient(
-            part, *(new * grad for grad in of_moments), tables.weights.shape[1] == 1
-        )
+        gradient = _gradient(part, new * of_mean, new * of_variance, tables.weights.shape[1] == 1)
         return jax.tree.map(jnp.add, total, gradient)
 
     zeros = jax.tree.map(jnp.zeros_like, tables)

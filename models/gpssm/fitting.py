@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -29,15 +28,29 @@ if TYPE_CHECKING:
     from latentbench.models.gpssm import GPSSM
 
 #: The share of the steps that each start is tried for, and the fewest that tell starts apart.
-_TRIAL, _SHORTEST_TRIAL = 0.15, 20
+_TRIAL, _SHORTEST_TRIAL = 0.25, 20
 #: Training has up to this many phases, each with new inducing points, of at least this many steps.
 _PHASES, _SHORTEST_PHASE = 3, 100
-#: The length of the natural step on a full batch, and the emission's share of Adam's rate.
-_NATURAL_RATE, _EMISSION_RATE = 0.5, 0.02
+#: The length of the natural step on a full batch, and the steps between renewals of its curvature.
+_NATURAL_RATE, _RENEWAL = 0.5, 2
+#: Shares of Adam's rate, for the parameters that are not logarithms.
+_INDUCING_RATE, _EMISSION_RATE = 0.1, 0.04
 #: The most trajectories of a window at which the next step linearises f.
 _REMEMBERED = 4
-#: The nats a time step by which each later report is favoured. Only a collapse outweighs that.
-_RECENCY = 0.02
+#: The nats a time step by which a start must beat a safer one. Those from the outputs have more
+#: freedom than the bound charges for, and at an equal bound they forecast worse.
+_LEAD = 0.1
+#: A rise in the loss of this share of 1 + its size is a collapse. So many are forgiven in a phase.
+_COLLAPSE, _SETBACKS = 0.5, 4
+
+Schedule = Callable[[float], np.ndarray]
+
+
+class _Collapse(Exception):
+    """Carries the last state before the loss leapt."""
+
+    def __init__(self, sound: State) -> None:
+        self.sound = sound
 
 
 @jax.enable_x64(True)
@@ -60,7 +73,7 @@ def fit(settings: GPSSM, problem: Problem, key: PRNGKeyArray) -> FittedGPSSM:
         schedule = training.plateau if left == 1 else training.warm_up
         state = run.train(state, (run.total - run.done) // left, schedule)
 
-    noises = jax.device_get(_parts(settings.kernel, state.adam.parameters, state.inducing))[1]
+    noises = jax.device_get(_parts(settings.kernel, state.adam.parameters))[1]
     initial = state.initial
     if not run.step.learns_first:
         initial = _anywhere(run.visited_points(state)[:, : problem.latent_dim])
@@ -81,42 +94,64 @@ class _Run:
         # Batches of even size, so that data a little too long for one are split in halves.
         count = -(-len(windows) // -(-len(windows) // most))
         self.inducing, trajectories = settings.sizes(
-            size, data.inputs.shape[-1], int(data.lengths.sum()), count * windows.steps
+            size, data.inputs.shape[-1], int(np.isfinite(data.flat).sum()), count * windows.steps
         )
         first = learns_first_state(data, size, settings.window)
         self.step = Step(settings.family, trajectories, count, first)
 
-    def train(self, state: State, steps: int, schedule: Callable[[float], np.ndarray]) -> State:
-        before, self.done = self.done, self.done + steps
-        rates, learned = schedule(self.settings.learning_rate), self.problem.emission is None
-        shares = {"dynamics": 1, "emission": _EMISSION_RATE * learned, "observation": learned}
-        rules = {name: Rule(rates * share) for name, share in shares.items()}
-        reports = itertools.count()
+    def train(self, state: State, steps: int, schedule: Schedule) -> State:
+        """Where training collapses, it resumes from the last sound state at half the rates."""
+        end = self.done + steps
+        for setbacks in range(_SETBACKS + 1):
+            try:
+                return self._descend(state, end, schedule, 0.5**setbacks)
+            except _Collapse as collapse:
+                state = collapse.sound
+        raise FloatingPointError(f"training diverged {_SETBACKS + 1} times by step {self.done}")
+
+    def _descend(self, state: State, end: int, schedule: Schedule, pace: float) -> State:
+        before, share = self.done, self.step.count / len(self.order)
+        learned = self.problem.emission is None
+        shares = {
+            "dynamics": 1,
+            "inducing": _INDUCING_RATE,
+            "emission": _EMISSION_RATE * learned,
+            "observation": learned,
+        }
+        rates = schedule(pace * self.settings.learning_rate)
+        rules = {name: Rule(rates * part) for name, part in shares.items()}
+        # A batch may reach where the others have not, so each brings its own curvature.
+        renewal = np.array(_RENEWAL if share == 1 else 1)
+        sound, level = state, float(state.level)
+
+        def check(state: State) -> float:
+            nonlocal sound, level
+            rise = float(state.level) - level
+            # Batches differ, so that of their losses only one that is not finite is sure proof.
+            if not rise < (_COLLAPSE * (1 + abs(level)) if share == 1 else np.inf):
+                raise _Collapse(sound)
+            sound, level = state, float(state.level)
+            return 0.0
 
         def progress(step: int, steps: int, *, train: float | None = None, **_: object) -> None:
-            self.problem.progress(before + step, self.total, train=train)
+            self.done = before + step
+            self.problem.progress(self.done, self.total, train=train)
 
-        state, _ = training.iterate(
+        training.iterate(
             self.step,
             state._replace(adam=Adam.start(state.adam.parameters, rules)),
-            Data(self.batch, schedule(_NATURAL_RATE * np.sqrt(self.step.count / len(self.order)))),
-            steps=steps,
+            Data(self.batch, schedule(pace * _NATURAL_RATE * share**0.5), renewal),
+            steps=end - before,
             key=jax.random.fold_in(self.key, before),
             progress=progress,
-            validate=lambda state: float(state.level) - _RECENCY * next(reports),
+            validate=check,
         )
-        return jax.device_get(state)
+        return jax.device_get(sound)
 
     def best_of(self, candidates: list[Start], steps: int) -> State:
-        """The state with the lowest loss after a trial. A start that diverges has lost."""
-        tried = []
-        for start in candidates:
-            try:
-                tried.append(self.train(self.begin(start), steps, training.warm_up))
-            except FloatingPointError:
-                if start is candidates[-1] and not tried:
-                    raise
-        return min(tried, key=lambda state: float(state.level))
+        """The state with the lowest loss after a trial of each start."""
+        tried = [self.train(self.begin(start), steps, training.warm_up) for start in candidates]
+        return tried[np.argmin([state.level + _LEAD * i for i, state in enumerate(tried)])]
 
     def begin(self, start: Start) -> State:
         """Kernels, inducing points and q(u) by regression on the start's states."""
@@ -125,30 +160,31 @@ class _Run:
         rows = self.rng.permutation(len(points))[: kernel_guess.MOST_POINTS]
         points, size = points[rows], targets.shape[1]
         residuals = targets[rows] - points @ start.weights[:, :-1].T - start.weights[:, -1]
+        log_process = np.asarray(start.noises.log_process)
         log_variance, log_lengthscale, log_noise = kernel_guess.regress_kernels(
-            points, residuals, linear=linear
+            points, residuals, log_process, linear=linear
         )
-        dynamics = log_variance, log_lengthscale, start.noises.log_process
+        dynamics = log_variance, log_lengthscale, log_process
         parameters = {
             "dynamics": dynamics,
+            "inducing": kernel_guess.choose_inducing(points, dynamics, self.inducing, self.rng),
             "emission": (start.noises.matrix, start.noises.offset),
             "observation": start.noises.log_observation,
         }
-        inducing = kernel_guess.choose_inducing(points, *dynamics, self.inducing, self.rng)
-        prior, _ = _parts(settings.kernel, parameters, inducing)
+        prior, _ = _parts(settings.kernel, parameters)
         gp = _regression(prior, Affine(start.weights), points, residuals, np.exp(log_noise))
 
         windows = cut(Sequences(start.states, self.data.lengths), settings.window)[self.order]
         states = np.nan_to_num(windows.flat).swapaxes(0, 1)
         copies = np.repeat(states[:, None], min(self.step.trajectories, _REMEMBERED), axis=1)
-        # The first step replaces the metric; only its shapes matter.
+        # The first step replaces the metric and the level of the loss.
         width = self.inducing + start.weights.shape[1]
-        curvature = Curvature(np.zeros((size, width) * 2), np.zeros((size, width, width)))
-        metric = Metric(curvature, gp.root, np.eye(size * (width if linear else self.inducing)))
-        visited, initial = Visited(copies, np.zeros_like(states[1:])), _anywhere(points[:, :size])
-        return State(
-            Adam.start(parameters, {}), inducing, gp, initial, visited, metric, np.zeros(())
-        )
+        curvature = Curvature._make(map(np.zeros, [(size, width) * 2, (size, width, width)]))
+        learned = size * (width if linear else self.inducing)
+        metric = Metric._make((curvature, gp.root, np.eye(learned)))
+        visited = Visited._make((copies, np.zeros_like(states[1:])))
+        adam, initial = Adam.start(parameters, {}), _anywhere(points[:, :size])
+        return State._make((adam, gp, initial, visited, metric, np.array(1e6)))
 
     def visited_points(self, state: State) -> Float[np.ndarray, "n E"]:
         """The states and inputs from which one trajectory of each window steps."""
@@ -159,8 +195,8 @@ class _Run:
         """The states and lengthscales have moved. The next step carries q(u) over."""
         points = self.rng.permutation(self.visited_points(state))[: kernel_guess.MOST_POINTS]
         dynamics = state.adam.parameters["dynamics"]
-        inducing = kernel_guess.choose_inducing(points, *dynamics, self.inducing, self.rng)
-        return state._replace(inducing=inducing)
+        inducing = kernel_guess.choose_inducing(points, dynamics, self.inducing, self.rng)
+        return state._replace(adam=Adam.start(state.adam.parameters | {"inducing": inducing}, {}))
 
 
 _parts = jax.jit(assemble, static_argnums=0)
@@ -189,4 +225,4 @@ def _known_emission(
 def _anywhere(states: Float[np.ndarray, "n D"]) -> Gaussian:
     """A prior for a sequence that may start at any of these states."""
     mean = states.mean(axis=0)
-    return Gaussian(mean, subspace.second_moment(states - mean, 1e-2))
+    return Gaussian._make((mean, subspace.second_moment(states - mean, 1e-2)))

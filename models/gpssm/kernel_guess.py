@@ -16,23 +16,34 @@ from jaxtyping import Array, Float
 MOST_POINTS, _REGRESSED = 2000, 300
 #: The standard deviation of the prior on a log lengthscale.
 _SPREAD = 1.5
+#: A kernel has found no bend if it gains fewer nats, or if its variance is a smaller share of Q.
+_EVIDENCE, _IDLE = 5, 0.2
 
 Logs = TypeVar("Logs", np.ndarray, Array)
 
 
+def _typical(width: int) -> float:
+    """The log of a typical distance between standardised points."""
+    return math.log(width) / 2
+
+
 def lengthscale_scores(log_lengthscale: Logs) -> Logs:
-    """Standard scores under a prior centred on the typical distance between standardised points."""
-    return (log_lengthscale - math.log(log_lengthscale.shape[-1]) / 2) / _SPREAD
+    """Standard scores under the prior on the log lengthscales."""
+    return (log_lengthscale - _typical(log_lengthscale.shape[-1])) / _SPREAD
 
 
 def regress_kernels(
-    points: Float[np.ndarray, "n E"], residuals: Float[np.ndarray, "n D"], *, linear: bool
+    points: Float[np.ndarray, "n E"],
+    residuals: Float[np.ndarray, "n D"],
+    log_process: Float[np.ndarray, " D"],
+    *,
+    linear: bool,
 ) -> tuple[Float[np.ndarray, " D"], Float[np.ndarray, "D E"], Float[np.ndarray, " D"]]:
     """The logs of the most probable kernel variances, lengthscales and noise variances.
 
     The points are in random order. A `linear` trend is integrated out.
     """
-    z = points[:_REGRESSED]
+    z, width = points[:_REGRESSED], points.shape[1]
     squares, trend, eye = (z[:, None] - z[None]) ** 2, linear * (z @ z.T + 1), np.eye(len(z))
 
     def loss(logs: np.ndarray, target: np.ndarray) -> tuple[float, np.ndarray]:
@@ -46,28 +57,40 @@ def regress_kernels(
         value = (target @ weights + scores @ scores) / 2 + np.log(np.diag(chol)).sum()
         return value, np.r_[np.sum(slope * gram), noise * np.trace(slope), of_lengthscales]
 
-    def search(target: np.ndarray) -> np.ndarray:
-        width, options = z.shape[1], {"maxfun": 30, "ftol": 1e-4}
-        start, limits = np.r_[0, -1, np.zeros(width)], [(-3, 4), (-5, 1)] + [(-2.5, 5)] * width
+    def search(target: np.ndarray) -> tuple[np.ndarray, float]:
+        """The best logs, and the nats that they gain over no kernel at all."""
         found = scipy.optimize.minimize(
-            loss, start, target, jac=True, bounds=limits, options=options
+            loss,
+            np.r_[0, -1, np.zeros(width)],
+            target,
+            jac=True,
+            bounds=[(-3, 4), (-5, 1)] + [(-2.5, 5)] * width,
+            options={"maxfun": 30, "ftol": 1e-4},
         )
-        return found.x
+        nothing = np.r_[-30, np.log(np.mean(target**2) + 1e-2), np.full(width, _typical(width))]
+        return found.x, loss(nothing, target)[0] - found.fun
 
     scales = np.mean(residuals**2, axis=0) + 1e-4
-    logs = np.array([search(target) for target in (residuals[:_REGRESSED] / np.sqrt(scales)).T])
-    return logs[:, 0] + np.log(scales), logs[:, 2:], logs[:, 1] + np.log(scales)
+    targets = (residuals[:_REGRESSED] / np.sqrt(scales)).T
+    logs, gains = map(np.array, zip(*map(search, targets), strict=True))
+    log_variance, log_noise = logs[:, :2].T + np.log(scales)
+    # A kernel that found nothing starts nearly linear, where few inducing points explain it all.
+    idle = (gains < _EVIDENCE) | (log_variance < log_process + np.log(_IDLE))
+    return (
+        np.where(idle, np.minimum(log_variance, log_process - 3), log_variance),
+        np.where(idle[:, None], _typical(width) + np.log(5), logs[:, 2:]),
+        np.where(idle, np.log(scales), log_noise),
+    )
 
 
 def choose_inducing(
     points: Float[np.ndarray, "n E"],
-    log_variance: Float[np.ndarray, " D"],
-    log_lengthscale: Float[np.ndarray, "D E"],
-    log_process: Float[np.ndarray, " D"],
+    logs: tuple[Float[np.ndarray, " D"], Float[np.ndarray, "D E"], Float[np.ndarray, " D"]],
     count: int,
     rng: np.random.Generator,
 ) -> Float[np.ndarray, "count E"]:
     """Each is where those before it leave most variance, relative to Q (Burt et al. 2020)."""
+    log_variance, log_lengthscale, log_process = logs
     # Noise keeps the choices apart where the data hold too few distinct points.
     z = np.resize(points, (max(len(points), 2 * count), points.shape[1]))
     z = z + 0.01 * rng.standard_normal(z.shape)

@@ -34,7 +34,7 @@ _LEAST_WITHIN = 0.25
 
 
 def as_batch(data: Sequences) -> Batch:
-    return Batch(time_first(data.flat), time_first(data.inputs)[:-1], time_first(data.within)[1:])
+    return Batch._make(map(time_first, (data.flat, data.inputs[:, :-1], data.within[:, 1:])))
 
 
 class Filtered(NamedTuple):
@@ -114,7 +114,7 @@ class FittedGPSSM:
 
 def _unit_points(size: int) -> Float[np.ndarray, "n D"]:
     """Points with exactly the mean and covariance of N(0, I), spread like its quantiles."""
-    half, rng = max(12, 2 * size), np.random.default_rng(0)
+    half, rng = max(8, size), np.random.default_rng(0)
     quantiles = scipy.special.ndtri(0.5 + (np.arange(half) + 0.5) / (2 * half))
     points = rng.permuted(np.tile(quantiles, (size, 1)), axis=1).T * rng.choice(
         [-1, 1], (half, size)
@@ -145,7 +145,9 @@ def _filter_block(
         next_gaps = at.mean - next_mean[None]
         next_cov = next_gaps.T @ next_gaps / len(unit) + jnp.diag(at.variance.mean(0) + process)
         cross = gaps.T @ next_gaps / len(unit)
-        return Gaussian(next_mean, next_cov), Filtered(mean, cov, next_mean, next_cov, cross)
+        return Gaussian(next_mean, next_cov), Filtered._make(
+            (mean, cov, next_mean, next_cov, cross)
+        )
 
     return jax.lax.scan(step, state, (*seen, inputs))
 

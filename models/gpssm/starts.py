@@ -23,8 +23,8 @@ from latentbench.models.training import steps_for
 if TYPE_CHECKING:
     from latentbench.models.gpssm import GPSSM
 
-#: The poles of the filters that make hidden states: a long memory and a short one.
-_POLES = (0.85, 0.5)
+#: The pole of the filters that make hidden states.
+_POLE = 0.85
 #: The evaluations of the linear model's likelihood, at the full budget.
 _LINEAR_STEPS = 400
 #: Added to each variance, so that none starts where its gradient has vanished.
@@ -44,13 +44,13 @@ def candidates(
     """The starts that the settings allow, the safest first."""
     mean_function = settings.mean_function
     linear = partial(from_linear_model, data, size, steps_for(_LINEAR_STEPS, budget), mean_function)
-    outputs = [partial(from_outputs, data, size, pole, mean_function, known) for pole in _POLES]
-    if settings.start == "linear" and known is not None:
+    outputs = partial(from_outputs, data, size, mean_function, known)
+    if known is None:
+        choices = {"best": [linear, outputs], "linear": [linear], "outputs": [outputs]}
+        return list(choices[settings.start])
+    if settings.start == "linear":
         raise UsageError("start=linear chooses its own coordinates, but the emission is known")
-    if settings.start != "best":
-        return [linear if settings.start == "linear" else outputs[0]]
-    has_hidden = size > data.flat.shape[-1]
-    return [*([linear] if known is None else []), *outputs[: 1 + has_hidden]]
+    return [outputs]
 
 
 def from_linear_model(data: Sequences, size: int, steps: int, mean_function: str) -> Start:
@@ -68,9 +68,7 @@ def from_linear_model(data: Sequences, size: int, steps: int, mean_function: str
     return Start(states, weights, _noises(process + _MARGIN, emission))
 
 
-def from_outputs(
-    data: Sequences, size: int, pole: float, mean_function: str, known: Emission | None
-) -> Start:
+def from_outputs(data: Sequences, size: int, mean_function: str, known: Emission | None) -> Start:
     """The outputs as states, and where they are too few, filtered inputs (or else outputs).
 
     This start can find what no linear model sees, such as a rectified response to the input.
@@ -85,18 +83,18 @@ def from_outputs(
         hidden = scipy.linalg.null_space(known.matrix)
     if count := hidden.shape[1]:
         source = data.inputs if data.inputs.size else outputs
-        filtered = _cascade(subspace.leading_components(source, data.within, count), count, pole)
+        filtered = _cascade(subspace.leading_components(source, data.within, count), count)
         states = states + subspace.whitened(filtered, data.within) @ hidden.T
     return _regressed(states, data, known or _emission(states, outputs, data), mean_function)
 
 
-def _cascade(source: Float[np.ndarray, "N T C"], count: int, pole: float) -> np.ndarray:
+def _cascade(source: Float[np.ndarray, "N T C"], count: int) -> np.ndarray:
     """The first `count` signals from low-passing the past of `source` again and again."""
     stages = []
     for _ in range(-(-count // source.shape[-1])):
         filtered = np.repeat(source[:, :1], source.shape[1], axis=1)
         for t in range(1, source.shape[1]):
-            filtered[:, t] = pole * filtered[:, t - 1] + (1 - pole) * source[:, t - 1]
+            filtered[:, t] = _POLE * filtered[:, t - 1] + (1 - _POLE) * source[:, t - 1]
         stages.append(source := filtered)
     return np.concatenate(stages, axis=-1)[..., :count]
 
@@ -118,4 +116,6 @@ def _regressed(states: np.ndarray, data: Sequences, emission: Emission, mean: st
 
 
 def _noises(process: np.ndarray, emission: Emission) -> Noises:
-    return Noises(np.log(process), emission.matrix, emission.offset, np.log(emission.variance))
+    return Noises._make(
+        (np.log(process), emission.matrix, emission.offset, np.log(emission.variance))
+    )

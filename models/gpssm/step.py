@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import stop_gradient
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from latentbench.models.gpssm import feedback
 from latentbench.models.gpssm.families import (
@@ -26,8 +27,6 @@ from latentbench.models.gpssm.process import Affine, Prior, SparseGP, inverse_ch
 from latentbench.models.identification import LEAST_NOISE
 from latentbench.models.training import Adam, Clock
 
-#: The curvature costs as much as the rest of a step, and is renewed once in this many.
-_RENEWAL = 4
 #: The natural step is damped by this share of the curvature with the states held.
 _DAMPING = 0.01
 #: And by this precision on the change of f at each visited point, where no data restrain it.
@@ -45,9 +44,8 @@ class Metric(NamedTuple):
 
 
 class State(NamedTuple):
-    #: It moves the kernels and the noises.
+    #: It moves the kernels, the inducing points and the noises.
     adam: Adam
-    inducing: Float[Array, "M E"]
     gp: SparseGP
     initial: Gaussian
     visited: Visited
@@ -59,20 +57,23 @@ class State(NamedTuple):
 class Data(NamedTuple):
     windows: Batch
     #: The schedule of the natural step's length.
-    rates: Float[Array, " knots"]
+    rates: Float[np.ndarray, " knots"]
+    #: The steps between renewals of the curvature.
+    renewal: Int[np.ndarray, ""]
 
 
-def assemble(
-    kernel: str, parameters: dict[str, Any], inducing: Float[Array, "M E"]
-) -> tuple[Prior, Noises]:
+def assemble(kernel: str, parameters: dict[str, Any]) -> tuple[Prior, Noises]:
     """The model's parts, from Adam's groups.
 
     A kernel's variance is Q plus a free part. Were it to vanish, so would all uncertainty about
     that component of f, and all gradient towards a bend in it.
     """
     log_excess, log_lengthscale, log_process = parameters["dynamics"]
-    prior = Prior(kernel, jnp.logaddexp(log_excess, log_process), log_lengthscale, inducing)
-    return prior, Noises(log_process, *parameters["emission"], parameters["observation"])
+    prior = Prior(
+        kernel, jnp.logaddexp(log_excess, log_process), log_lengthscale, parameters["inducing"]
+    )
+    matrix, offset = parameters["emission"]
+    return prior, Noises(log_process, matrix, offset, parameters["observation"])
 
 
 class Step(eqx.Module):
@@ -106,11 +107,11 @@ class Step(eqx.Module):
             return _metric(curvature, model, len(state.metric.chol), coupled=family.coupled)
 
         def loss(parameters: dict[str, Any], change: Float[Array, "D F"]) -> tuple[Array, tuple]:
-            prior, noises = assemble(state.gp.prior.kernel, parameters, state.inducing)
+            prior, noises = assemble(state.gp.prior.kernel, parameters)
             gp = _changed(state.gp.under(prior), change)
             held = stop_gradient(Model(gp, noises, state.initial))
             q, loop = feedback.posterior(family, held, batch, visited)
-            due = (clock.index < _RENEWAL) | (clock.index % _RENEWAL == 0)
+            due = (clock.index < data.renewal) | (clock.index % data.renewal == 0)
             metric = jax.lax.cond(due, renewed, lambda *_: state.metric, held, loop)
             model = Model(dataclasses.replace(gp, root=metric.root), noises, state.initial)
             draws = antithetic_draws(model, batch, self.trajectories, key)
@@ -129,7 +130,6 @@ class Step(eqx.Module):
         )
         state = State(
             adam._replace(parameters=_within_limits(adam.parameters)),
-            state.inducing,
             _changed(gp, -jnp.minimum(clock.along(data.rates), reach) * change),
             _first_state(state.initial, q, fresh) if self.learns_first else state.initial,
             Visited(
