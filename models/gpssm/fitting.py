@@ -18,7 +18,7 @@ from latentbench.models.gpssm.feedback import Curvature, Visited
 from latentbench.models.gpssm.prediction import FittedGPSSM, as_batch
 from latentbench.models.gpssm.process import Affine, SparseGP
 from latentbench.models.gpssm.starts import Start
-from latentbench.models.gpssm.step import Data, Metric, State, Step, assemble
+from latentbench.models.gpssm.step import Data, Metric, State, Step, Trend, assemble
 from latentbench.models.identification import learns_first_state, require_transitions
 from latentbench.models.scaling import Scaling
 from latentbench.models.training import Adam, Rule
@@ -37,8 +37,8 @@ _NATURAL_RATE, _RENEWAL = 0.5, 2
 _INDUCING_RATE, _EMISSION_RATE = 0.1, 0.04
 #: The most trajectories of a window at which the next step linearises f.
 _REMEMBERED = 4
-#: The nats a time step by which a start must beat a safer one. Those from the outputs have more
-#: freedom than the bound charges for, and at an equal bound they forecast worse.
+#: The nats a time step by which a start must beat a safer one. States that begin as filtered
+#: inputs have more freedom than the bound charges for, and at an equal bound they forecast worse.
 _LEAD = 0.1
 #: A rise in the loss of this share of 1 + its size is a collapse. So many are forgiven in a phase.
 _COLLAPSE, _SETBACKS = 0.5, 4
@@ -122,15 +122,14 @@ class _Run:
         rules = {name: Rule(rates * part) for name, part in shares.items()}
         # A batch may reach where the others have not, so each brings its own curvature.
         renewal = np.array(_RENEWAL if share == 1 else 1)
-        sound, level = state, float(state.level)
+        sound = state
 
         def check(state: State) -> float:
-            nonlocal sound, level
-            rise = float(state.level) - level
-            # Batches differ, so that of their losses only one that is not finite is sure proof.
-            if not rise < (_COLLAPSE * (1 + abs(level)) if share == 1 else np.inf):
+            nonlocal sound
+            level, deviation = map(float, sound.trend)
+            if not float(state.trend.level) < level + _COLLAPSE * (1 + abs(level)) + 5 * deviation:
                 raise _Collapse(sound)
-            sound, level = state, float(state.level)
+            sound = state
             return 0.0
 
         def progress(step: int, steps: int, *, train: float | None = None, **_: object) -> None:
@@ -151,7 +150,8 @@ class _Run:
     def best_of(self, candidates: list[Start], steps: int) -> State:
         """The state with the lowest loss after a trial of each start."""
         tried = [self.train(self.begin(start), steps, training.warm_up) for start in candidates]
-        return tried[np.argmin([state.level + _LEAD * i for i, state in enumerate(tried)])]
+        lead = _LEAD * (self.problem.latent_dim > self.data.flat.shape[-1])
+        return tried[np.argmin([state.trend.level + lead * i for i, state in enumerate(tried)])]
 
     def begin(self, start: Start) -> State:
         """Kernels, inducing points and q(u) by regression on the start's states."""
@@ -177,14 +177,16 @@ class _Run:
         windows = cut(Sequences(start.states, self.data.lengths), settings.window)[self.order]
         states = np.nan_to_num(windows.flat).swapaxes(0, 1)
         copies = np.repeat(states[:, None], min(self.step.trajectories, _REMEMBERED), axis=1)
-        # The first step replaces the metric and the level of the loss.
+        # The first step replaces the metric; only its shapes matter.
         width = self.inducing + start.weights.shape[1]
         curvature = Curvature._make(map(np.zeros, [(size, width) * 2, (size, width, width)]))
         learned = size * (width if linear else self.inducing)
         metric = Metric._make((curvature, gp.root, np.eye(learned)))
         visited = Visited._make((copies, np.zeros_like(states[1:])))
         adam, initial = Adam.start(parameters, {}), _anywhere(points[:, :size])
-        return State._make((adam, gp, initial, visited, metric, np.array(1e6)))
+        return State._make(
+            (adam, gp, initial, metric, visited, Trend._make(map(np.array, (np.inf, 0.0))))
+        )
 
     def visited_points(self, state: State) -> Float[np.ndarray, "n E"]:
         """The states and inputs from which one trajectory of each window steps."""

@@ -43,15 +43,29 @@ class Metric(NamedTuple):
     chol: Float[Array, "learned learned"]
 
 
+class Trend(NamedTuple):
+    """Running means of the loss and of its deviation. The level is infinite before any step."""
+
+    level: Float[Array, ""]
+    deviation: Float[Array, ""]
+
+    def ceiling(self) -> Float[Array, ""]:
+        """The highest loss that is no outlier."""
+        return self.level + 0.5 + 5 * self.deviation
+
+    def after(self, loss: Float[Array, ""]) -> "Trend":
+        level = jnp.where(jnp.isinf(self.level), loss, self.level)
+        return Trend(0.9 * level + 0.1 * loss, 0.9 * self.deviation + 0.1 * jnp.abs(loss - level))
+
+
 class State(NamedTuple):
     #: It moves the kernels, the inducing points and the noises.
     adam: Adam
     gp: SparseGP
     initial: Gaussian
-    visited: Visited
     metric: Metric
-    #: A running mean of the loss.
-    level: Float[Array, ""]
+    visited: Visited
+    trend: Trend
 
 
 class Data(NamedTuple):
@@ -128,18 +142,25 @@ class Step(eqx.Module):
             a.reshape(len(a), self.trajectories, self.count, -1)[:, : visited.states.shape[1]]
             for a in (path.states, path.variance)
         )
-        state = State(
+        moved = (
             adam._replace(parameters=_within_limits(adam.parameters)),
             _changed(gp, -jnp.minimum(clock.along(data.rates), reach) * change),
             _first_state(state.initial, q, fresh) if self.learns_first else state.initial,
-            Visited(
-                state.visited.states.at[:, :, rows].set(states),
-                state.visited.variance.at[:, rows].set(variance.mean(axis=1)),
-            ),
             metric,
-            state.level + jnp.maximum(0.1, 1 / (clock.index + 1)) * (value / size - state.level),
+            Visited(states, variance.mean(axis=1)),
         )
-        return state, value / size
+        # Now and then a draw of u defeats the feedback and a trajectory escapes. Nothing is
+        # learned from such a step, but a run of them raises the ceiling.
+        usual = value / size < state.trend.ceiling()
+        *kept, visited = jax.tree.map(
+            lambda new, old: jnp.where(usual, new, old), moved, (*state[:4], visited)
+        )
+        visited = Visited(
+            state.visited.states.at[:, :, rows].set(visited.states),
+            state.visited.variance.at[:, rows].set(visited.variance),
+        )
+        value = jnp.where(usual, value / size, state.trend.ceiling())
+        return State._make((*kept, visited, state.trend.after(value))), value
 
 
 def _penalty(gp: SparseGP) -> Float[Array, ""]:
