@@ -20,7 +20,7 @@ from latentbench.contract import Problem
 from latentbench.models import chain
 from latentbench.models.algebra import dot, matmul, matvec, stepwise
 from latentbench.models.chain import Chain, Marginals
-from latentbench.models.neural.amortised import Autoencoder
+from latentbench.models.neural.autoencoder import Autoencoder
 from latentbench.models.neural.frames import Frames
 from latentbench.models.neural.images import ConvEncoder
 from latentbench.models.neural.layers import (

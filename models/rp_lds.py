@@ -14,9 +14,10 @@ from latentbench.models import chain
 from latentbench.models.algebra import invert, log_partition, stepwise
 from latentbench.models.chain import Chain, Marginals, Potentials
 from latentbench.models.neural.amortised import Amortised
+from latentbench.models.neural.fitted import FittedAmortised
 from latentbench.models.neural.frames import Frames
 from latentbench.models.neural.pairs import pairwise_log_partition
-from latentbench.models.neural.parts import Covariance, FactorEncoder, FittedAmortised
+from latentbench.models.neural.parts import Covariance, FactorEncoder
 from latentbench.models.neural.read_out import fit_decoder
 from latentbench.registry import register_model
 
@@ -97,4 +98,5 @@ class RPLDS(Amortised):
             _Bound(self.em), encoder, None, problem, key=train_key
         )
         learned = preprocessing, prior, trained
-        return FittedAmortised(*learned, fit_decoder(self, problem, *learned, key=decoder_key))
+        decoder = fit_decoder(self, problem, *learned, key=decoder_key)
+        return FittedAmortised.finish(*learned, decoder, problem.train, rng)

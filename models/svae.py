@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentbench.contract import Problem
-from latentbench.models.neural.amortised import Autoencoder
+from latentbench.models.neural.autoencoder import Autoencoder
 from latentbench.models.neural.parts import Covariance, FactorEncoder
 from latentbench.registry import register_model
 

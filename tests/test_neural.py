@@ -17,6 +17,7 @@ from latentbench.models.chain import Potentials
 from latentbench.models.dkf import DKF, ConvolutionalDKF, MeanFieldDKF
 from latentbench.models.neural import images, pairs
 from latentbench.models.neural.batches import Batches
+from latentbench.models.neural.fitted import FittedAmortised
 from latentbench.models.neural.frames import Preprocessing
 from latentbench.models.neural.layers import BidirectionalGRU, TemporalConvolutions, Triangle
 from latentbench.models.neural.prior import Prior
@@ -256,11 +257,17 @@ def test_masking_hides_one_stretch_of_each_of_several_distinct_windows():
         assert hidden.sum() == 7 == np.ptp(np.flatnonzero(hidden)) + 1
 
 
-def test_whitening_is_undone_in_forecasts():
+def test_forecasts_of_whitened_noise_have_the_datas_own_mean_and_variance():
     rng = np.random.default_rng(10)
-    data = Sequences(rng.normal(size=(4, 500, 3)) @ rng.normal(size=(3, 3)) * 50 + 7)
+    mixing = np.array([[50, 49, 0], [0, 10, 0], [0, 0, 1e-4]])
+    data = Sequences(rng.normal(size=(10, 200, 3)) @ mixing + 7)
+    problem, model = Problem(data, None, 1), SVAE(network="affine")
+    silent = jax.tree.map(lambda a: 0 * a, model.decoder(problem, rng))
+    parts = Prior.start(np.eye(1), 0, stationary=False), model.encoder(problem, rng), silent
     preprocessing = Preprocessing.fit(data, whiten=True)
-    white = preprocessing.apply(data).values.swapaxes(0, 1)
-    forecast = preprocessing.forecast(white[None], white.var((0, 1)))
-    np.testing.assert_allclose(forecast.mean[0], data.observations, atol=1e-3)
-    np.testing.assert_allclose(forecast.variance[0, 0, 0], data.flat.var((0, 1)), rtol=0.3)
+    fitted = FittedAmortised.finish(preprocessing, *parts, data, rng)
+    forecast = fitted.forecast(data, np.zeros((10, 2, 0)), samples=1, key=jax.random.key(0))
+    np.testing.assert_allclose(forecast.mean[0, 0, 0], data.flat.mean((0, 1)))
+    np.testing.assert_allclose(forecast.variance[0, 0, 0], data.flat.var((0, 1)), rtol=1e-4)
+    restored = preprocessing.unwhiten(preprocessing.apply(data).values).swapaxes(0, 1)
+    np.testing.assert_allclose(restored, preprocessing.scaling.apply(data).flat, atol=1e-4)

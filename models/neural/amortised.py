@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
@@ -15,6 +15,7 @@ from latentbench.contract import Problem, numpy_rng
 from latentbench.models import training
 from latentbench.models.chain import Chain
 from latentbench.models.neural.batches import Batches
+from latentbench.models.neural.fitted import FittedAmortised
 from latentbench.models.neural.frames import Frames, Preprocessing
 from latentbench.models.neural.images import ConvDecoder, ConvEncoder
 from latentbench.models.neural.layers import MLP, Triangle
@@ -23,7 +24,6 @@ from latentbench.models.neural.parts import (
     Decoder,
     Encoder,
     FactorEncoder,
-    FittedAmortised,
 )
 from latentbench.models.neural.prior import Prior
 from latentbench.models.neural.start import align
@@ -32,14 +32,6 @@ from latentbench.models.training import Clock
 #: ((encoder, decoder), prior, the batch, the batch as the encoder sees it, key) -> the bound.
 Bound = Callable[[Any, Chain, Frames, Frames, PRNGKeyArray], Float[Array, ""]]
 
-#: The value that a setting left at None takes: on vectors, and on video.
-_BY_DATA = {
-    "steps": (3000, 5000),
-    "base_rate": (1e-2, 3e-3),
-    "whiten": (False, True),
-    "input_noise": (0.0, 1.0),
-    "weight_decay": (0.0, 0.5),
-}
 _UNMASKED_SHARE = 0.05
 _VALIDATION_BATCHES = 4
 
@@ -68,7 +60,7 @@ def _mean_loss(loss: Loss, parameters: Any, data: Batches, key: PRNGKeyArray) ->
     return jax.lax.map(one, jnp.arange(_VALIDATION_BATCHES)).mean()
 
 
-def _is_video(problem: Problem) -> bool:
+def is_video(problem: Problem) -> bool:
     return len(problem.train.frame_shape) > 1
 
 
@@ -78,6 +70,15 @@ def _stabilise(parameters: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Amortised(abc.ABC):
+    #: The value that a setting left at None takes: on vectors, and on video.
+    by_data: ClassVar[dict[str, tuple[Any, Any]]] = {
+        "steps": (3000, 5000),
+        "base_rate": (1e-2, 3e-3),
+        "whiten": (False, True),
+        "input_noise": (0.0, 1.0),
+        "weight_decay": (0.0, 0.5),
+    }
+
     steps: int | None = None
     batch: int = 10
     #: Longer sequences are trained on windows of this many steps.
@@ -108,8 +109,8 @@ class Amortised(abc.ABC):
     def grid(self, problem: Problem) -> dict[str, tuple]:
         """The paper's two rates, and further choices that are open to all five models."""
         rates = {"base_rate": (1e-3, 1e-2), "prior_rate": (1e-3, 1e-2)}
-        aids = ("whiten", "input_noise", "weight_decay") if _is_video(problem) else ()
-        return rates | {"prior": ("general", "stationary")} | {aid: _BY_DATA[aid] for aid in aids}
+        aids = {"whiten": (False, True), "input_noise": (0.0, 1.0), "weight_decay": (0.0, 0.5)}
+        return rates | {"prior": ("general", "stationary")} | (aids if is_video(problem) else {})
 
     def frame_network(
         self, problem: Problem, outputs: int, rng: np.random.Generator, gain: float
@@ -130,7 +131,7 @@ class Amortised(abc.ABC):
 
     def decoder(self, problem: Problem, rng: np.random.Generator) -> Decoder:
         shape = problem.train.frame_shape
-        log_scale = jax.device_put(np.zeros(1 if _is_video(problem) else shape[0], np.float32))
+        log_scale = jax.device_put(np.zeros(1 if is_video(problem) else shape[0], np.float32))
         if self.network == "conv":
             return Decoder(ConvDecoder(problem.latent_dim, shape, rng, 0.3), log_scale)
         sizes = [problem.latent_dim, *self._hidden, int(np.prod(shape))]
@@ -139,7 +140,7 @@ class Amortised(abc.ABC):
     def setting(self, name: str, problem: Problem) -> Any:
         """A setting, with None replaced by the value that suits the data."""
         chosen = getattr(self, name)
-        return _BY_DATA[name][_is_video(problem)] if chosen is None else chosen
+        return self.by_data[name][is_video(problem)] if chosen is None else chosen
 
     @property
     def _hidden(self) -> list[int]:
@@ -189,62 +190,3 @@ class Amortised(abc.ABC):
             project=_stabilise,
         )
         return preprocessing, best["prior"], best["networks"]
-
-
-class Elbo(eqx.Module):
-    """E_q log p(y | z) − KL(q ‖ prior), by one sample. Masked frames are reconstructed too."""
-
-    fixed_sd: Float[Array, ""]
-
-    def __call__(
-        self,
-        networks: tuple[Encoder, Decoder],
-        prior: Chain,
-        clean: Frames,
-        seen: Frames,
-        key: PRNGKeyArray,
-    ) -> Float[Array, ""]:
-        encoder, decoder = networks
-        noise = jax.random.normal(
-            key, (*clean.values.shape[:2], prior.offset.shape[-1]), jnp.float32
-        )
-        latents, kl = encoder.sample_with_kl(prior, seen, noise)
-        return decoder.log_likelihood(latents, clean, self.fixed_sd) - kl.sum()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Autoencoder(Amortised):
-    """An encoder and a decoder, trained together on the evidence lower bound."""
-
-    #: The number of successive frames of each sequence that training hides from the encoder.
-    mask: int = 0
-    #: The likelihood's standard deviation, relative to the data's; 0 learns it.
-    output_sd: float = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.output_sd >= 0:
-            raise ValueError(f"output_sd must be 0 or more, not {self.output_sd}")
-        if not 0 <= self.mask < self.window:
-            raise ValueError(f"mask must be from 0 to below the window, not {self.mask}")
-
-    def grid(self, problem: Problem) -> dict[str, tuple]:
-        # A wide likelihood makes the KL matter against hundreds of pixels, and so the dynamics.
-        return super().grid(problem) | ({"output_sd": (0.0, 5.0)} if _is_video(problem) else {})
-
-    @abc.abstractmethod
-    def encoder(self, problem: Problem, rng: np.random.Generator) -> Encoder: ...
-
-    @jax.enable_x64(True)
-    def fit(self, problem: Problem, *, key: PRNGKeyArray) -> FittedAmortised:
-        start_key, train_key = jax.random.split(key)
-        rng = numpy_rng(start_key)
-        networks = self.encoder(problem, rng), self.decoder(problem, rng)
-        preprocessing, prior, networks = self.maximise(
-            Elbo(jax.device_put(np.float32(self.output_sd))),
-            *networks,
-            problem,
-            mask=self.mask,
-            key=train_key,
-        )
-        return FittedAmortised(preprocessing, prior, *networks)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from latentbench.contract import Forecast, Sequences
+from latentbench.contract import Sequences
 from latentbench.models.linear_gaussian import time_first
 from latentbench.models.scaling import Scaling
 
@@ -71,9 +71,5 @@ class Preprocessing:
             time_first, Frames._make((values, observed, shown, data.within, scaled.inputs))
         )
 
-    def forecast(
-        self, mean: Float[np.ndarray, "S N H P"], variance: Float[np.ndarray, " P"]
-    ) -> Forecast:
-        if self.colour is not None:
-            mean, variance = np.tensordot(mean, self.colour, 1), variance @ self.colour**2
-        return self.scaling.forecast(mean, variance[None, None, None])
+    def unwhiten(self, values: Float[np.ndarray, "... P"]) -> Float[np.ndarray, "... P"]:
+        return values if self.colour is None else np.tensordot(values, self.colour, 1)

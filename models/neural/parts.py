@@ -1,24 +1,19 @@
-"""The parts of an amortised model, and the fitted model that they make."""
+"""The encoders' interface, the encoder of factors, and the decoder."""
 
 import abc
-from dataclasses import dataclass
 from typing import Literal
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float
 
-from latentbench.contract import Forecast, Latents, Sequences
 from latentbench.models import chain
 from latentbench.models.algebra import cholesky, matmul, matvec, stepwise
 from latentbench.models.chain import Chain, Marginals, Potentials
-from latentbench.models.linear_gaussian import as_latents, time_first
-from latentbench.models.neural.frames import Frames, Preprocessing
+from latentbench.models.neural.frames import Frames
 from latentbench.models.neural.images import ConvDecoder, ConvEncoder
 from latentbench.models.neural.layers import MLP, Dense, Triangle
-from latentbench.models.neural.prior import Prior
 
 Covariance = Literal["shared", "diagonal", "full"]
 
@@ -91,87 +86,16 @@ class Decoder(eqx.Module):
     network: MLP | ConvDecoder
     log_scale: Float[Array, " #P"]
 
-    @property
-    def variance(self) -> Float[Array, " #P"]:
-        # The floor keeps a constant channel's likelihood finite.
-        return jnp.exp(2 * self.log_scale) + 1e-6
-
     def __call__(self, latents: Float[Array, "... K"]) -> Float[Array, "... P"]:
         return self.network(latents.astype(jnp.float32))
 
     def log_likelihood(
         self, latents: Float[Array, "T N K"], frames: Frames, fixed_sd: float | Array = 0.0
     ) -> Float[Array, ""]:
-        """With a `fixed_sd`, the learned variance still follows the errors, for the forecasts."""
+        """A `fixed_sd` above 0 takes the place of the learned one."""
         observed = frames.observed.reshape(-1, frames.observed.shape[-1])
         error = (self(latents) - frames.values).reshape(len(observed), -1)
         squares, count = jnp.sum(observed * error**2, 0), observed.sum(0, dtype=jnp.float32)
-
-        def density(squares: Array, variance: Array) -> Array:
-            return -jnp.sum(squares / variance + count * jnp.log(2 * np.pi * variance)) / 2
-
-        held = jax.lax.stop_gradient
-        variance = jnp.where(fixed_sd > 0, fixed_sd**2, held(self.variance))
-        follow = density(held(squares), self.variance)
-        return density(squares, variance) + (follow - held(follow))
-
-
-def smoothed(prior: Prior, encoder: Encoder, frames: Frames) -> Marginals:
-    # Encoders do not read `observed`, so its shape need not cost a compilation.
-    return _smoothed(prior, encoder, frames._replace(observed=frames.shown[..., None]))
-
-
-@eqx.filter_jit
-def _smoothed(prior: Prior, encoder: Encoder, frames: Frames) -> Marginals:
-    return encoder.marginals(prior.dynamics().over(frames.inputs), frames)
-
-
-@eqx.filter_jit
-def _simulate(
-    prior: Prior,
-    decoder: Decoder,
-    past: Marginals,
-    lengths: Int[Array, " N"],
-    inputs: Float[Array, "H N U"],
-    samples: int,
-    key: PRNGKeyArray,
-) -> tuple[Float[Array, "S N H P"], Float[Array, " P"]]:
-    ahead = prior.dynamics().ahead(past, lengths, inputs)
-    root = cholesky(ahead.cov)
-
-    def trajectory(noise: Float[Array, "H+1 N K"]) -> Float[Array, "N H K"]:
-        return chain.propagate(ahead.matrix, ahead.offset + matvec(root, noise))[1:].swapaxes(0, 1)
-
-    mean = decoder(jax.vmap(trajectory)(jax.random.normal(key, (samples, *ahead.offset.shape))))
-    return mean, jnp.broadcast_to(decoder.variance, mean.shape[-1:])
-
-
-@dataclass(frozen=True, eq=False)
-class FittedAmortised:
-    preprocessing: Preprocessing
-    prior: Prior
-    encoder: Encoder
-    decoder: Decoder
-
-    @jax.enable_x64(True)
-    def smooth(self, data: Sequences, *, key: PRNGKeyArray) -> Latents:
-        return as_latents(self._smoothed(data))
-
-    @jax.enable_x64(True)
-    def forecast(
-        self,
-        past: Sequences,
-        inputs: Float[np.ndarray, "N H U"],
-        *,
-        samples: int,
-        key: PRNGKeyArray,
-    ) -> Forecast:
-        drive = time_first(self.preprocessing.scaling.inputs(inputs))
-        lengths, future = jax.device_put((past.lengths, drive))
-        moments = _simulate(
-            self.prior, self.decoder, self._smoothed(past), lengths, future, samples, key
-        )
-        return self.preprocessing.forecast(*map(np.asarray, moments))
-
-    def _smoothed(self, data: Sequences) -> Marginals:
-        return smoothed(self.prior, self.encoder, self.preprocessing.apply(data))
+        # The floor keeps a constant channel's likelihood finite.
+        variance = jnp.where(fixed_sd > 0, fixed_sd**2, jnp.exp(2 * self.log_scale) + 1e-6)
+        return -jnp.sum(squares / variance + count * jnp.log(2 * np.pi * variance)) / 2

@@ -12,8 +12,9 @@ from latentbench.models import training
 from latentbench.models.algebra import matvec
 from latentbench.models.neural.amortised import Amortised
 from latentbench.models.neural.batches import Batches
+from latentbench.models.neural.fitted import smoothed
 from latentbench.models.neural.frames import Preprocessing
-from latentbench.models.neural.parts import Decoder, Encoder, smoothed
+from latentbench.models.neural.parts import Decoder, Encoder
 from latentbench.models.neural.prior import Prior
 
 _SHARE_OF_STEPS = 0.25
