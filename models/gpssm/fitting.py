@@ -40,6 +40,8 @@ _REMEMBERED = 4
 #: The nats a time step by which a start must beat a safer one. States that begin as filtered
 #: inputs have more freedom than the bound charges for, and at an equal bound they forecast worse.
 _LEAD = 0.1
+#: And by which free kernels must beat nearly linear ones: smaller gains are fitted to noise.
+_BENDS_MUST_GAIN = 0.05
 #: A rise in the loss of this share of 1 + its size is a collapse. So many are forgiven in a phase.
 _COLLAPSE, _SETBACKS = 0.5, 4
 
@@ -60,19 +62,9 @@ def fit(settings: GPSSM, problem: Problem, key: PRNGKeyArray) -> FittedGPSSM:
     data = scaling.apply(problem.train.trimmed())
     known, state_scale = _known_emission(problem, scaling)
     run = _Run(settings, problem, data, key)
-    candidates = starts.candidates(settings, data, problem.latent_dim, known, problem.budget)
-
-    trial = int(_TRIAL * run.total)
-    if len(candidates) > 1 and trial >= _SHORTEST_TRIAL:
-        state = run.best_of([candidate() for candidate in candidates], trial)
-    else:
-        state = run.begin(candidates[0]())
-    for left in range(np.clip((run.total - run.done) // _SHORTEST_PHASE, 1, _PHASES), 0, -1):
-        if run.done:
-            state = run.with_new_inducing(state)
-        schedule = training.plateau if left == 1 else training.warm_up
-        state = run.train(state, (run.total - run.done) // left, schedule)
-
+    if settings.start == "linear" and known is not None:
+        raise UsageError("start=linear chooses its own coordinates, but the emission is known")
+    state = run.search(known)
     noises = jax.device_get(_parts(settings.kernel, state.adam.parameters))[1]
     initial = state.initial
     if not run.step.learns_first:
@@ -87,6 +79,7 @@ class _Run:
         self.settings, self.problem, self.data, self.key = settings, problem, data, key
         self.total, self.done = training.steps_for(settings.steps, problem.budget), 0
         self.rng, size = numpy_rng(key), problem.latent_dim
+        self.has_hidden_states = size > data.flat.shape[-1]
         windows = cut(data, settings.window)
         self.order = self.rng.permutation(len(windows))
         self.batch = as_batch(windows[self.order])
@@ -99,23 +92,55 @@ class _Run:
         first = learns_first_state(data, size, settings.window)
         self.step = Step(settings.family, trajectories, count, first)
 
-    def train(self, state: State, steps: int, schedule: Schedule) -> State:
+    def search(self, known: Emission | None) -> State:
+        """Try each start, train the better, and keep its bends only if they pay."""
+        start, mean_function = self.settings.start, self.settings.mean_function
+        size, trial = self.problem.latent_dim, int(_TRIAL * self.total)
+        if start == "outputs" or known is not None:
+            return self.finish(
+                self.begin(starts.from_outputs(self.data, size, mean_function, known))
+            )
+        linear = starts.from_linear_model(self.data, size, self.problem.budget, mean_function)
+        if start == "linear" or trial < _SHORTEST_TRIAL:
+            return self.finish(self.begin(linear))
+        straight = self.train(self.begin(linear), trial // 2, training.plateau, bends=False)
+        state = self.train(straight, trial // 2, training.warm_up)
+        rival = self.begin(starts.from_outputs(self.data, size, mean_function, None))
+        rival = self.train(rival, trial, training.warm_up)
+        if rival.trend.level < state.trend.level - _LEAD * self.has_hidden_states:
+            state = rival
+        state = self.finish(state)
+        return state if state.trend.level < straight.trend.level - _BENDS_MUST_GAIN else straight
+
+    def finish(self, state: State) -> State:
+        for left in range(np.clip((self.total - self.done) // _SHORTEST_PHASE, 1, _PHASES), 0, -1):
+            if self.done:
+                state = self.with_new_inducing(state)
+            schedule = training.plateau if left == 1 else training.warm_up
+            state = self.train(state, (self.total - self.done) // left, schedule)
+        return state
+
+    def train(self, state: State, steps: int, schedule: Schedule, *, bends: bool = True) -> State:
         """Where training collapses, it resumes from the last sound state at half the rates."""
         end = self.done + steps
         for setbacks in range(_SETBACKS + 1):
             try:
-                return self._descend(state, end, schedule, 0.5**setbacks)
+                return self._descend(state, end, schedule, 0.5**setbacks, bends)
             except _Collapse as collapse:
                 state = collapse.sound
         raise FloatingPointError(f"training diverged {_SETBACKS + 1} times by step {self.done}")
 
-    def _descend(self, state: State, end: int, schedule: Schedule, pace: float) -> State:
+    def _descend(
+        self, state: State, end: int, schedule: Schedule, pace: float, bends: bool
+    ) -> State:
         before, share = self.done, self.step.count / len(self.order)
         learned = self.problem.emission is None
         shares = {
-            "dynamics": 1,
+            "kernels": bends,
+            "process": 1,
             "inducing": _INDUCING_RATE,
-            "emission": _EMISSION_RATE * learned,
+            # With more states than outputs, any emission is a mere change of coordinates.
+            "emission": _EMISSION_RATE * (learned and not self.has_hidden_states),
             "observation": learned,
         }
         rates = schedule(pace * self.settings.learning_rate)
@@ -147,12 +172,6 @@ class _Run:
         )
         return jax.device_get(sound)
 
-    def best_of(self, candidates: list[Start], steps: int) -> State:
-        """The state with the lowest loss after a trial of each start."""
-        tried = [self.train(self.begin(start), steps, training.warm_up) for start in candidates]
-        lead = _LEAD * (self.problem.latent_dim > self.data.flat.shape[-1])
-        return tried[np.argmin([state.trend.level + lead * i for i, state in enumerate(tried)])]
-
     def begin(self, start: Start) -> State:
         """Kernels, inducing points and q(u) by regression on the start's states."""
         settings, linear = self.settings, self.settings.mean_function == "linear"
@@ -161,12 +180,15 @@ class _Run:
         points, size = points[rows], targets.shape[1]
         residuals = targets[rows] - points @ start.weights[:, :-1].T - start.weights[:, -1]
         log_process = np.asarray(start.noises.log_process)
-        log_variance, log_lengthscale, log_noise = kernel_guess.regress_kernels(
-            points, residuals, log_process, linear=linear
+        log_variance, log_lengthscale, log_noise = (
+            kernel_guess.nearly_linear(residuals, log_process, points.shape[1])
+            if start.linear
+            else kernel_guess.regress_kernels(points, residuals, log_process, linear=linear)
         )
         dynamics = log_variance, log_lengthscale, log_process
         parameters = {
-            "dynamics": dynamics,
+            "kernels": (log_variance, log_lengthscale),
+            "process": log_process,
             "inducing": kernel_guess.choose_inducing(points, dynamics, self.inducing, self.rng),
             "emission": (start.noises.matrix, start.noises.offset),
             "observation": start.noises.log_observation,
@@ -196,7 +218,7 @@ class _Run:
     def with_new_inducing(self, state: State) -> State:
         """The states and lengthscales have moved. The next step carries q(u) over."""
         points = self.rng.permutation(self.visited_points(state))[: kernel_guess.MOST_POINTS]
-        dynamics = state.adam.parameters["dynamics"]
+        dynamics = (*state.adam.parameters["kernels"], state.adam.parameters["process"])
         inducing = kernel_guess.choose_inducing(points, dynamics, self.inducing, self.rng)
         return state._replace(adam=Adam.start(state.adam.parameters | {"inducing": inducing}, {}))
 

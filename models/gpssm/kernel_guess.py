@@ -74,13 +74,21 @@ def regress_kernels(
     targets = (residuals[:_REGRESSED] / np.sqrt(scales)).T
     logs, gains = map(np.array, zip(*map(search, targets), strict=True))
     log_variance, log_noise = logs[:, :2].T + np.log(scales)
-    # A kernel that found nothing starts nearly linear, where few inducing points explain it all.
     idle = (gains < _EVIDENCE) | (log_variance < log_process + np.log(_IDLE))
+    flat = nearly_linear(residuals, log_process, width)
     return (
-        np.where(idle, np.minimum(log_variance, log_process - 3), log_variance),
-        np.where(idle[:, None], _typical(width) + np.log(5), logs[:, 2:]),
-        np.where(idle, np.log(scales), log_noise),
+        np.where(idle, flat[0], log_variance),
+        np.where(idle[:, None], flat[1], logs[:, 2:]),
+        np.where(idle, flat[2], log_noise),
     )
+
+
+def nearly_linear(
+    residuals: Float[np.ndarray, "n D"], log_process: Float[np.ndarray, " D"], width: int
+) -> tuple[Float[np.ndarray, " D"], Float[np.ndarray, "D E"], Float[np.ndarray, " D"]]:
+    """The same logs for kernels with no bend to explain, so smooth that few points resolve them."""
+    log_lengthscale = np.full((len(log_process), width), _typical(width) + np.log(5))
+    return log_process - 3, log_lengthscale, np.log(np.mean(residuals**2, axis=0) + 1e-4)
 
 
 def choose_inducing(

@@ -5,23 +5,17 @@ All of it is on standardised data, and is the same for every family.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
 from latentbench.contract import Emission, Sequences
-from latentbench.errors import UsageError
 from latentbench.models import subspace
 from latentbench.models.gpssm.families import Noises
 from latentbench.models.identification import identify
 from latentbench.models.training import steps_for
-
-if TYPE_CHECKING:
-    from latentbench.models.gpssm import GPSSM
 
 #: The pole of the filters that make hidden states.
 _POLE = 0.85
@@ -36,25 +30,13 @@ class Start(NamedTuple):
     #: Those of the mean function.
     weights: Float[np.ndarray, "D E+1"]
     noises: Noises
+    #: Whether the weights already describe the states' dynamics.
+    linear: bool = False
 
 
-def candidates(
-    settings: GPSSM, data: Sequences, size: int, known: Emission | None, budget: float
-) -> list[Callable[[], Start]]:
-    """The starts that the settings allow, the safest first."""
-    mean_function = settings.mean_function
-    linear = partial(from_linear_model, data, size, steps_for(_LINEAR_STEPS, budget), mean_function)
-    outputs = partial(from_outputs, data, size, mean_function, known)
-    if known is None:
-        choices = {"best": [linear, outputs], "linear": [linear], "outputs": [outputs]}
-        return list(choices[settings.start])
-    if settings.start == "linear":
-        raise UsageError("start=linear chooses its own coordinates, but the emission is known")
-    return [outputs]
-
-
-def from_linear_model(data: Sequences, size: int, steps: int, mean_function: str) -> Start:
+def from_linear_model(data: Sequences, size: int, budget: float, mean_function: str) -> Start:
     """The `linear-ssm` fit, in the coordinates where the states are white and Q is diagonal."""
+    steps = steps_for(_LINEAR_STEPS, budget)
     model, states, spread = identify(data, size, steps, lambda *_, **__: None)
     dynamics, centre = model.dynamics, states[data.within].mean(axis=0)
     process, basis = scipy.linalg.eigh(dynamics.cov, spread)
@@ -65,7 +47,7 @@ def from_linear_model(data: Sequences, size: int, steps: int, mean_function: str
         return _regressed(states, data, emission, mean_function)
     offset = dynamics.offset + dynamics.matrix @ centre - centre
     weights = basis.T @ np.column_stack([dynamics.matrix @ back, dynamics.control, offset])
-    return Start(states, weights, _noises(process + _MARGIN, emission))
+    return Start(states, weights, _noises(process + _MARGIN, emission), linear=True)
 
 
 def from_outputs(data: Sequences, size: int, mean_function: str, known: Emission | None) -> Start:

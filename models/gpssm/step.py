@@ -82,7 +82,7 @@ def assemble(kernel: str, parameters: dict[str, Any]) -> tuple[Prior, Noises]:
     A kernel's variance is Q plus a free part. Were it to vanish, so would all uncertainty about
     that component of f, and all gradient towards a bend in it.
     """
-    log_excess, log_lengthscale, log_process = parameters["dynamics"]
+    (log_excess, log_lengthscale), log_process = parameters["kernels"], parameters["process"]
     prior = Prior(
         kernel, jnp.logaddexp(log_excess, log_process), log_lengthscale, parameters["inducing"]
     )
@@ -171,10 +171,12 @@ def _penalty(gp: SparseGP) -> Float[Array, ""]:
 
 def _within_limits(parameters: dict[str, Any]) -> dict[str, Any]:
     """States start with variance 1. The ceiling on Q keeps an unobserved one from drifting far."""
-    log_excess, log_lengthscale, log_process = parameters["dynamics"]
-    least = jnp.log(LEAST_NOISE)
-    dynamics = log_excess.clip(-16, 7), log_lengthscale.clip(-3, 7), log_process.clip(least, 1)
-    return parameters | {"dynamics": dynamics, "observation": parameters["observation"].clip(least)}
+    (log_excess, log_lengthscale), least = parameters["kernels"], jnp.log(LEAST_NOISE)
+    return parameters | {
+        "kernels": (log_excess.clip(-16, 7), log_lengthscale.clip(-3, 7)),
+        "process": parameters["process"].clip(least, 1),
+        "observation": parameters["observation"].clip(least),
+    }
 
 
 def _changed(gp: SparseGP, change: Float[Array, "D F"]) -> SparseGP:
