@@ -20,7 +20,7 @@ from latentbench.models.gpssm.process import Affine, Moments
 #: Keeps a variance that rounding took below zero fit for a square root.
 _LEAST_VARIANCE = 1e-12
 #: The kernel values in one block of the gradient's sum.
-_BLOCK = 2**15
+_BLOCK = 2**16
 
 
 def _rbf(squared: Array) -> tuple[Array, Array]:

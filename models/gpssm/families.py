@@ -22,11 +22,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from latentbench.models.algebra import identity_like, inner, invert, matmul, matvec, outer
+from latentbench.models.algebra import identity_like, inner, invert, outer
 from latentbench.models.chain import Potentials
 from latentbench.models.gpssm import paths
 from latentbench.models.gpssm.paths import Drive, Path
 from latentbench.models.gpssm.process import SparseGP, inverse_cholesky
+from latentbench.models.gpssm.products import matmul, matvec
 from latentbench.models.linear_gaussian import emission_potentials
 
 #: Each family gives its trajectories, and each step's expected (x' − f)², less what S_t adds.

@@ -13,16 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from latentbench.models.algebra import (
-    identity_like,
-    invert,
-    matmul,
-    matvec,
-    symmetric,
-)
+from latentbench.models.algebra import identity_like, invert, symmetric
 from latentbench.models.chain import Potentials
 from latentbench.models.gpssm.expansion import Tables, correlations, expand_along
 from latentbench.models.gpssm.families import Batch, Family, Model, Posterior, evidence
+from latentbench.models.gpssm.products import matmul, matvec
 
 #: The most of Q that S_t gives up to make room for the variance of f.
 _ROOM = 0.9

@@ -31,8 +31,10 @@ if TYPE_CHECKING:
 _TRIAL, _SHORTEST_TRIAL = 0.25, 20
 #: Training has up to this many phases, each with new inducing points, of at least this many steps.
 _PHASES, _SHORTEST_PHASE = 3, 100
-#: The length of the natural step on a full batch, and the steps between renewals of its curvature.
-_NATURAL_RATE, _RENEWAL = 0.5, 2
+#: The length of the natural step on a full batch.
+_NATURAL_RATE = 0.5
+#: Its curvature is renewed every second step up to this many inducing values, else every fourth.
+_CHEAP_CURVATURE = 256
 #: Shares of Adam's rate, for the parameters that are not logarithms.
 _INDUCING_RATE, _EMISSION_RATE = 0.1, 0.04
 #: The most trajectories of a window at which the next step linearises f.
@@ -146,7 +148,7 @@ class _Run:
         rates = schedule(pace * self.settings.learning_rate)
         rules = {name: Rule(rates * part) for name, part in shares.items()}
         # A batch may reach where the others have not, so each brings its own curvature.
-        renewal = np.array(_RENEWAL if share == 1 else 1)
+        renewal = np.array(1 if share < 1 else 2 if state.gp.mean.size <= _CHEAP_CURVATURE else 4)
         sound = state
 
         def check(state: State) -> float:

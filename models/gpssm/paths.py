@@ -12,7 +12,6 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Float
 
 from latentbench.models import chain
-from latentbench.models.algebra import matmul, matvec
 from latentbench.models.gpssm.expansion import (
     Expansion,
     Tables,
@@ -23,6 +22,7 @@ from latentbench.models.gpssm.expansion import (
     profile,
 )
 from latentbench.models.gpssm.process import JITTER, Moments
+from latentbench.models.gpssm.products import matmul, matvec
 
 
 class Drive(NamedTuple):
@@ -94,12 +94,25 @@ def _advance(mean: Array, variance: Array, gain: Array, push: Array, noise: Arra
     return matvec(gain, mean + jnp.sqrt(variance) * noise) + push
 
 
+@jax.custom_jvp
+def _linearised(value: Array, jacobian: Array, moved: Array) -> Array:
+    """value + jacobian moved. As `moved` is zero, only a gradient ever needs the Jacobian."""
+    return value
+
+
+_linearised.defjvps(
+    lambda tangent, *_: tangent,
+    None,
+    lambda tangent, _, value, jacobian, moved: matvec(jacobian, tangent),
+)
+
+
 def _moved(path: Path, at: Expansion, moved: Float[Array, "T+1 B D"]) -> Path:
     """The path, differentiable in its states. `moved` is zero, and carries their gradient."""
     return Path(
         path.states + moved,
-        path.mean + matvec(at.mean_jacobian, moved[:-1]),
-        path.variance + matvec(at.variance_jacobian, moved[:-1]),
+        _linearised(path.mean, at.mean_jacobian, moved[:-1]),
+        _linearised(path.variance, at.variance_jacobian, moved[:-1]),
     )
 
 
