@@ -4,13 +4,13 @@ import pytest
 
 from latentbench import checking, registry
 
-#: The floors that promise neither to forecast from inputs nor both to smooth and to forecast.
-PARTIAL = {"pca", "persistence"}
+#: What does not apply to the floors that ignore inputs, and to a ceiling that holds functions.
+EXCUSED = {"pca": {"skipped"}, "persistence": {"skipped"}, "oracle": {"note"}}
 
 
 @pytest.mark.parametrize("model", registry.models())
 def test_every_model_keeps_the_contract(model):
-    allowed = {"ok", "skipped"} if model in PARTIAL else {"ok"}
+    allowed = {"ok", *EXCUSED.get(model, ())}
     findings = checking.check(model)
     assert {"missing values", "repeatability", "padding", "inputs"} <= {f.name for f in findings}
     assert [str(finding) for finding in findings if finding.status not in allowed] == []
