@@ -35,7 +35,7 @@ class GPSSM:
     kernel: Kernel = "rbf"
     #: "linear" is learned, and takes in the inputs.
     mean_function: MeanFunction = "linear"
-    #: The inducing points; by default from 10 to 100, by the size of the problem.
+    #: The inducing points; by default from 12 to 100, by the size of the problem.
     inducing: int | None = None
     #: Those drawn for each window at each step; by default from 4 to 16, by what each costs.
     trajectories: int | None = None
@@ -64,7 +64,7 @@ class GPSSM:
     def sizes(self, latents: int, inputs: int, values: int, batch_steps: int) -> tuple[int, int]:
         """The inducing points and trajectories, for data of so many observed values in all."""
         useful = min(20 * (latents + inputs), max(values // 24, 40), 100)
-        inducing = self.inducing or max(min(useful, int(800 / latents**1.5)), 10)
+        inducing = self.inducing or max(min(useful, 1600 // latents**2) // 4 * 4, 12)
         pairs = round(_KERNEL_VALUES / (2 * latents * inducing * batch_steps))
         return inducing, self.trajectories or 2 * min(max(pairs, 2), 8)
 

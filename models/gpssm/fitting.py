@@ -137,12 +137,16 @@ class _Run:
     ) -> State:
         before, share = self.done, self.step.count / len(self.order)
         learned = self.problem.emission is None
+        # Adam's jitter in each entry of C adds up in the likelihood.
+        emission_rate = _EMISSION_RATE * min(
+            4 / state.adam.parameters["emission"][0].size ** 0.5, 1
+        )
         shares = {
             "kernels": bends,
             "process": 1,
             "inducing": _INDUCING_RATE,
             # With more states than outputs, any emission is a mere change of coordinates.
-            "emission": _EMISSION_RATE * (learned and not self.has_hidden_states),
+            "emission": emission_rate * (learned and not self.has_hidden_states),
             "observation": learned,
         }
         rates = schedule(pace * self.settings.learning_rate)

@@ -24,6 +24,7 @@ from latentbench.models.gpssm.families import (
     bound,
     evidence,
 )
+from latentbench.models.gpssm.process import SparseGP
 from latentbench.models.linear_gaussian import time_first
 from latentbench.models.scaling import Scaling
 
@@ -74,8 +75,9 @@ class FittedGPSSM:
         key: PRNGKeyArray,
     ) -> Forecast:
         model = jax.device_put(self.model)
+        f, noise = _futures(model.gp, inputs.shape[1], samples, key)
         moments = [
-            _forecast(model, Gaussian(filtered.mean[-1], filtered.cov[-1]), future, key, samples)
+            _forecast(model, f, noise, Gaussian(filtered.mean[-1], filtered.cov[-1]), future)
             for filtered, future in zip(
                 self._filter(past), self.scaling.inputs(inputs), strict=True
             )
@@ -162,23 +164,33 @@ def _smoothed(filtered: Filtered) -> tuple[np.ndarray, np.ndarray]:
     return mean, (cov + cov.mT) / 2
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _futures(
+    gp: SparseGP, horizon: int, samples: int, key: PRNGKeyArray
+) -> tuple[Tables, Float[Array, "H+1 S D"]]:
+    """One draw of u and of the noise for each trajectory, shared by all sequences."""
+    size, inducing = gp.mean.shape
+    noise = jax.random.normal(key, (inducing + 1 + horizon, samples, size))
+    return Tables.of(gp.given_draws(noise[:inducing].transpose(2, 0, 1))), noise[inducing:]
+
+
+@jax.jit
 def _forecast(
-    model: Model, last: Gaussian, inputs: Float[Array, "H U"], key: PRNGKeyArray, samples: int
+    model: Model,
+    f: Tables,
+    noise: Float[Array, "H+1 S D"],
+    last: Gaussian,
+    inputs: Float[Array, "H U"],
 ) -> tuple[Float[Array, "S H P"], Float[Array, "S H P"]]:
-    """Each trajectory draws one u. The noise of a step's own transition is integrated out."""
-    (size, inducing), noises = model.gp.mean.shape, model.noises
-    noise = jax.random.normal(key, (inducing + 1 + len(inputs), samples, size))
-    f = Tables.of(model.gp.given_draws(noise[:inducing].transpose(2, 0, 1)))
-    first = last.mean[None] + noise[inducing] @ jnp.linalg.cholesky(last.cov).T
+    """The noise of a step's own transition is integrated out."""
+    noises, first = model.noises, last.mean[None] + noise[0] @ jnp.linalg.cholesky(last.cov).T
 
     def step(x: Array, terms: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        at, _ = expand(model.gp.prior.kernel, f, x, jnp.tile(terms[0], (samples, 1)))
+        at, _ = expand(model.gp.prior.kernel, f, x, jnp.tile(terms[0], (len(x), 1)))
         variance = at.variance + jnp.exp(noises.log_process)[None]
         return at.mean + jnp.sqrt(variance) * terms[1], (at.mean, variance)
 
-    _, moments = jax.lax.scan(step, first, (inputs, noise[inducing + 1 :]))
-    mean, variance = (a.swapaxes(0, 1) for a in moments)
+    mean, variance = (a.swapaxes(0, 1) for a in jax.lax.scan(step, first, (inputs, noise[1:]))[1])
     return _blended(
         mean @ noises.matrix.T + noises.offset[None, None],
         variance @ noises.matrix.T**2 + jnp.exp(noises.log_observation)[None, None],
