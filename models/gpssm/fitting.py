@@ -44,14 +44,17 @@ _REMEMBERED = 4
 _LEAD = 0.1
 #: And by which free kernels must beat nearly linear ones: smaller gains are fitted to noise.
 _BENDS_MUST_GAIN = 0.05
-#: A rise in the loss of this share of 1 + its size is a collapse. So many are forgiven in a phase.
-_COLLAPSE, _SETBACKS = 0.5, 4
+#: Rises of the loss over its lowest, in nats a time step beyond its noise. A state past the first
+#: is not returned, and one past the second is a collapse.
+_LAPSE, _COLLAPSE = 0.1, 1.0
+#: The collapses that one phase may recover from.
+_SETBACKS = 4
 
 Schedule = Callable[[float], np.ndarray]
 
 
 class _Collapse(Exception):
-    """Carries the last state before the loss leapt."""
+    """Carries the best state before the loss leapt."""
 
     def __init__(self, sound: State) -> None:
         self.sound = sound
@@ -123,7 +126,7 @@ class _Run:
         return state
 
     def train(self, state: State, steps: int, schedule: Schedule, *, bends: bool = True) -> State:
-        """Where training collapses, it resumes from the last sound state at half the rates."""
+        """Where training collapses, it resumes from the best state so far at half the rates."""
         end = self.done + steps
         for setbacks in range(_SETBACKS + 1):
             try:
@@ -153,14 +156,17 @@ class _Run:
         rules = {name: Rule(rates * part) for name, part in shares.items()}
         # A batch may reach where the others have not, so each brings its own curvature.
         renewal = np.array(1 if share < 1 else 2 if state.gp.mean.size <= _CHEAP_CURVATURE else 4)
-        sound = state
+        best = sound = state
 
         def check(state: State) -> float:
-            nonlocal sound
-            level, deviation = map(float, sound.trend)
-            if not float(state.trend.level) < level + _COLLAPSE * (1 + abs(level)) + 5 * deviation:
-                raise _Collapse(sound)
-            sound = state
+            nonlocal best, sound
+            level, (lowest, deviation) = float(state.trend.level), map(float, best.trend)
+            if not level < lowest + _COLLAPSE + 5 * deviation:
+                raise _Collapse(best)
+            if level < lowest + _LAPSE + 3 * deviation:
+                sound = state
+            if level < lowest:
+                best = state
             return 0.0
 
         def progress(step: int, steps: int, *, train: float | None = None, **_: object) -> None:
