@@ -84,7 +84,7 @@ def test_the_rp_lds_bound_with_inputs_and_missing_frames(precisions):
     rng = np.random.default_rng(1)
     prior = random_chain(rng, 4, 1, 2)._replace(offset=rng.normal(size=(4, 3, 2)))
     factors = random_factors(rng, 4, 3, 2, precisions)
-    shown = np.array([[1, 1, 1], [0, 1, 1], [0, 0, 0], [1, 0, 0]], bool)
+    shown = jnp.array([[1, 1, 1], [0, 1, 1], [0, 0, 0], [1, 0, 0]], bool)
 
     @jax.jit
     def bound(prior, factors):
@@ -104,8 +104,8 @@ def test_the_rp_lds_bound_with_inputs_and_missing_frames(precisions):
 
 def test_em_holds_the_posterior_fixed(monkeypatch):
     rng = np.random.default_rng(2)
-    prior, factors = random_chain(rng, 3, 1, 2), random_factors(rng, 3, 2, 2)
-    shown, direction = np.ones((3, 1), bool), rng.normal(size=factors.shift.shape)
+    prior, factors = jax.device_put((random_chain(rng, 3, 1, 2), random_factors(rng, 3, 2, 2)))
+    shown, direction = jnp.ones((3, 1), bool), rng.normal(size=factors.shift.shape)
 
     def bound(step):
         moved = factors._replace(shift=factors.shift + step * direction)
@@ -126,7 +126,8 @@ def test_an_encoders_samples_have_its_marginals(model):
         lambda a: a + rng.normal(0, 0.1, a.shape).astype("f4") if eqx.is_array(a) else a,
         model.encoder(Problem(data, None, 2), rng),
     )
-    frames, prior = Preprocessing.fit(data, whiten=False).apply(data), random_chain(rng, 5, 1, 2)
+    frames = jax.device_put(Preprocessing.fit(data, whiten=False).apply(data))
+    prior = jax.device_put(random_chain(rng, 5, 1, 2))
 
     # A sample is linear in its noise, so its Jacobian is a root of the covariance.
     @jax.jit
