@@ -12,7 +12,8 @@ from latentbench.task import Dataset, Task
 class Linear(Task):
     suite = "rp-lds"
     suite_models = (*papers.NETWORK_MODELS, *papers.REFERENCES)
-    protocol = papers.for_each(papers.NETWORK_MODELS, network="affine")
+    protocol = papers.for_each(papers.NETWORK_MODELS, network="affine", steps=1000)
+    variants = ("rp-lds[em=false]",)
     tune_by = "r2"
     claims = (
         Claim(

@@ -7,6 +7,7 @@
 | dkf-cnn | N(A_t z_{t-1} + m_t, S_t)  | convolutions over time     |
 """
 
+import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -21,6 +22,7 @@ from latentbench.models import chain
 from latentbench.models.algebra import dot, matmul, matvec, stepwise
 from latentbench.models.chain import Chain, Marginals
 from latentbench.models.neural.autoencoder import Autoencoder
+from latentbench.models.neural.carrying import through_mlp, through_time
 from latentbench.models.neural.frames import Frames
 from latentbench.models.neural.images import ConvEncoder
 from latentbench.models.neural.layers import (
@@ -65,6 +67,16 @@ class SequenceEncoder(Encoder):
 
     def guess_layer(self) -> Dense:
         return self.mean.read_out
+
+    def carrying(self, reading: Float[np.ndarray, "P K"]) -> "SequenceEncoder | None":
+        size, embed = reading.shape[1], self.embed
+        if size > min(_HEAD // 2, self.over_time.width):
+            return None
+        if isinstance(embed, MLP):
+            embed, reading = through_mlp(embed, reading)
+        over_time, reading = through_time(self.over_time, reading)
+        mean, _ = through_mlp(self.mean, reading)
+        return dataclasses.replace(self, embed=embed, over_time=over_time, mean=mean)
 
     def marginals(self, prior: Chain, frames: Frames) -> Marginals:
         return self._marginals(self._posterior(frames)[0])

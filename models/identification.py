@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from latentbench.contract import NotApplicable, Progress, Sequences
 from latentbench.models import chain, subspace
 from latentbench.models.linear_gaussian import Dynamics, LinearGaussian, time_first
+from latentbench.models.scaling import filled
 from latentbench.models.windows import cut
 
 #: The least variance of any noise, for data and states of variance 1.
@@ -105,7 +106,7 @@ def identify(data: Sequences, size: int, steps: int, progress: Progress) -> Iden
 def _start(data: Sequences, size: int, horizon: int) -> LinearGaussian:
     states = subspace.canonical_states(data, size, horizon)
     weights, steps = subspace.regress(*subspace.transitions(states, data))
-    emission, errors = subspace.regress(states[data.within], subspace.filled(data)[data.within])
+    emission, errors = subspace.regress(states[data.within], filled(data)[data.within])
     cov = subspace.second_moment(steps, 1e-4)
     dynamics = np.zeros(size), np.eye(size), weights[:, :size], weights[:, size:-1], weights[:, -1]
     noise = np.mean(errors**2, axis=0) + 2 * LEAST_NOISE

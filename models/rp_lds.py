@@ -13,7 +13,7 @@ from latentbench.contract import Problem, numpy_rng
 from latentbench.models import chain
 from latentbench.models.algebra import invert, log_partition, stepwise
 from latentbench.models.chain import Chain, Marginals, Potentials
-from latentbench.models.neural.amortised import Amortised
+from latentbench.models.neural.amortised import Amortised, is_video
 from latentbench.models.neural.fitted import FittedAmortised
 from latentbench.models.neural.frames import Frames
 from latentbench.models.neural.pairs import pairwise_log_partition
@@ -88,6 +88,9 @@ class RPLDS(Amortised):
     covariance: Covariance = "shared"
     #: Hold q fixed in the M-step, as the paper does; its authors' code differentiates through q.
     em: bool = False
+
+    def grid(self, problem: Problem) -> dict[str, tuple]:
+        return super().grid(problem) | ({} if is_video(problem) else {"em": (False, True)})
 
     @jax.enable_x64(True)
     def fit(self, problem: Problem, *, key: PRNGKeyArray) -> FittedAmortised:

@@ -1,4 +1,4 @@
-"""Standardising the data, by statistics of the training set alone."""
+"""Standardising the data, by statistics of the training set alone, and filling its gaps."""
 
 from __future__ import annotations
 
@@ -8,6 +8,16 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from latentbench.contract import Forecast, Sequences
+
+
+def filled(data: Sequences) -> Float[np.ndarray, "N T P"]:
+    """The observations with gaps interpolated in time; zero for a channel never observed."""
+    values, time = data.flat.copy(), np.arange(data.steps)
+    for row, channel in np.argwhere(np.isnan(values).any(axis=1)):
+        series = values[row, :, channel]
+        seen = ~np.isnan(series)
+        series[:] = np.interp(time, time[seen], series[seen]) if seen.any() else 0
+    return values
 
 
 def _moments(rows: Float[np.ndarray, "n P"], pooled: bool = False) -> tuple[np.ndarray, np.ndarray]:

@@ -5,20 +5,11 @@ import scipy.linalg
 from jaxtyping import Bool, Float
 
 from latentbench.contract import Sequences
+from latentbench.models.scaling import filled
 
 #: The most time steps that enter a decomposition.
 _MOST_ROWS = 20_000
 _RIDGE = 1e-8
-
-
-def filled(data: Sequences) -> Float[np.ndarray, "N T P"]:
-    """The observations with gaps interpolated in time; zero for a channel never observed."""
-    values, time = data.flat.copy(), np.arange(data.steps)
-    for row, channel in np.argwhere(np.isnan(values).any(axis=1)):
-        series = values[row, :, channel]
-        seen = ~np.isnan(series)
-        series[:] = np.interp(time, time[seen], series[seen]) if seen.any() else 0
-    return values
 
 
 def _thinned(rows: np.ndarray) -> np.ndarray:

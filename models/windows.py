@@ -5,6 +5,9 @@ from jaxtyping import Int
 
 from latentbench.contract import Sequences
 
+#: Fewer frames than this are not worth holding out.
+_FEWEST_HELD = 16
+
 
 def window_starts(
     lengths: Int[np.ndarray, " N"], size: int, stride: int
@@ -24,3 +27,22 @@ def cut(data: Sequences, size: int) -> Sequences:
     steps = np.concatenate([e[:-1] for e in edges])[:, None] + np.arange(lengths.max())
     steps = np.minimum(steps, data.steps - 1)
     return Sequences(data.observations[rows, steps], lengths, data.inputs[rows, steps])
+
+
+def hold_out(data: Sequences) -> tuple[Sequences, Sequences | None]:
+    """The data less their last fifth, of the sequences or else of the steps, and that fifth.
+
+    Nothing is held out of data too scarce for it.
+    """
+    if len(data) >= 5:
+        kept = len(data) - len(data) // 5
+        head, tail = data[:kept], data[kept:]
+    else:
+        held = data.lengths.min() // 5
+        if not held:
+            return data, None
+        rows, steps = np.arange(len(data))[:, None], data.lengths[:, None] - held + np.arange(held)
+        head = Sequences(data.observations, data.lengths - held, data.inputs)
+        tail = Sequences(data.observations[rows, steps], inputs=data.inputs[rows, steps])
+    frames = [np.isfinite(part.flat).any(axis=-1).sum() for part in (head, tail)]
+    return (head.trimmed(), tail) if min(frames) >= _FEWEST_HELD else (data, None)

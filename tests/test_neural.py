@@ -236,7 +236,9 @@ def test_the_start_finds_a_rotation_that_a_general_prior_then_holds():
     angles = 0.3 * np.arange(100) + rng.uniform(0, 7, (10, 1))
     data = Sequences(np.stack([np.sin(angles), np.cos(angles)], -1) @ rng.normal(size=(2, 5)))
     batches = Batches.plan(Preprocessing.fit(data, False).apply(data), rng, batch=10, window=100)
-    encoder, matrix = align(SVAE(network="affine").encoder(Problem(data, None, 2), rng), batches, 2)
+    encoder, matrix, _ = align(
+        SVAE(network="affine").encoder(Problem(data, None, 2), rng), batches, 2
+    )
     guesses = encoder.guess(batches.frames)[..., :2].reshape(-1, 2)
     np.testing.assert_allclose(np.cov(guesses.T), np.eye(2), atol=0.1)
     dynamics = Prior.start(matrix, 0, stationary=False).dynamics()

@@ -27,10 +27,6 @@ class GPSSM:
     """The settings that all four families share."""
 
     family: ClassVar[str]
-    grid: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "kernel": ("rbf", "matern52", "matern32"),
-        "learning_rate": (0.05, 0.02, 0.1),
-    }
 
     kernel: Kernel = "rbf"
     #: "linear" is learned, and takes in the inputs.
@@ -43,11 +39,13 @@ class GPSSM:
     window: int = 256
     #: A step takes as many windows as hold this many time steps, times latent dimensions.
     batch: int = 4096
-    steps: int = 600
+    steps: int = 800
     #: Adam's rate for the kernels and the noises.
     learning_rate: float = 0.05
     #: Where the states start; "best" tries each start briefly and keeps the highest bound.
     start: Start = "best"
+    #: Late in training, Q is lowered to this share of what was learned, and held there.
+    anneal: float = 1.0
 
     def __post_init__(self) -> None:
         for name, kind in {"kernel": Kernel, "mean_function": MeanFunction, "start": Start}.items():
@@ -60,6 +58,12 @@ class GPSSM:
                 raise UsageError(f"{name} must be at least {bound}, not {value}")
         if not self.learning_rate > 0:
             raise UsageError(f"learning_rate must be positive, not {self.learning_rate}")
+        if not 0 < self.anneal <= 1:
+            raise UsageError(f"anneal must be above 0 and at most 1, not {self.anneal}")
+
+    def grid(self, problem: Problem) -> dict[str, tuple[Any, ...]]:
+        starts = {"start": ("linear", "outputs")} if problem.emission is None else {}
+        return {"kernel": ("rbf", "matern32"), "anneal": (1.0, 0.1), **starts}
 
     def sizes(self, latents: int, inputs: int, values: int, batch_steps: int) -> tuple[int, int]:
         """The inducing points and trajectories, for data of so many observed values in all."""

@@ -27,8 +27,10 @@ from latentbench.models.windows import cut
 if TYPE_CHECKING:
     from latentbench.models.gpssm import GPSSM
 
-#: The share of the steps that each start is tried for, and the fewest that tell starts apart.
-_TRIAL, _SHORTEST_TRIAL = 0.25, 20
+#: The shares of the steps that the starts are tried for. The linear one begins near its optimum.
+_LINEAR_TRIAL, _OUTPUTS_TRIAL = 0.2, 0.35
+#: The fewest steps of the linear trial that tell the starts apart.
+_SHORTEST_TRIAL = 16
 #: Training has up to this many phases, each with new inducing points, of at least this many steps.
 _PHASES, _SHORTEST_PHASE = 3, 100
 #: The length of the natural step on a full batch.
@@ -49,6 +51,7 @@ _BENDS_MUST_GAIN = 0.05
 _LAPSE, _COLLAPSE = 0.1, 1.0
 #: The collapses that one phase may recover from.
 _SETBACKS = 4
+_NO_TREND = Trend._make(map(np.array, (np.inf, 0.0)))
 
 Schedule = Callable[[float], np.ndarray]
 
@@ -100,7 +103,7 @@ class _Run:
     def search(self, known: Emission | None) -> State:
         """Try each start, train the better, and keep its bends only if they pay."""
         start, mean_function = self.settings.start, self.settings.mean_function
-        size, trial = self.problem.latent_dim, int(_TRIAL * self.total)
+        size, trial = self.problem.latent_dim, int(_LINEAR_TRIAL * self.total)
         if start == "outputs" or known is not None:
             return self.finish(
                 self.begin(starts.from_outputs(self.data, size, mean_function, known))
@@ -108,36 +111,39 @@ class _Run:
         linear = starts.from_linear_model(self.data, size, self.problem.budget, mean_function)
         if start == "linear" or trial < _SHORTEST_TRIAL:
             return self.finish(self.begin(linear))
-        straight = self.train(self.begin(linear), trial // 2, training.plateau, bends=False)
+        straight = self.train(self.begin(linear), trial // 2, training.plateau, held="kernels")
         state = self.train(straight, trial // 2, training.warm_up)
         rival = self.begin(starts.from_outputs(self.data, size, mean_function, None))
-        rival = self.train(rival, trial, training.warm_up)
+        rival = self.train(rival, int(_OUTPUTS_TRIAL * self.total), training.warm_up)
         if rival.trend.level < state.trend.level - _LEAD * self.has_hidden_states:
             state = rival
         state = self.finish(state)
         return state if state.trend.level < straight.trend.level - _BENDS_MUST_GAIN else straight
 
     def finish(self, state: State) -> State:
-        for left in range(np.clip((self.total - self.done) // _SHORTEST_PHASE, 1, _PHASES), 0, -1):
+        anneal, steps = self.settings.anneal, self.total - self.done
+        phases = int(np.clip(steps if anneal < 1 else steps // _SHORTEST_PHASE, 1, _PHASES))
+        for left in range(phases, 0, -1):
             if self.done:
                 state = self.with_new_inducing(state)
+            if annealing := anneal < 1 and left < phases:
+                state = _with_less_noise(state, anneal ** (1 / (phases - 1)))
             schedule = training.plateau if left == 1 else training.warm_up
-            state = self.train(state, (self.total - self.done) // left, schedule)
+            steps = (self.total - self.done) // left
+            state = self.train(state, steps, schedule, held="process" if annealing else "")
         return state
 
-    def train(self, state: State, steps: int, schedule: Schedule, *, bends: bool = True) -> State:
+    def train(self, state: State, steps: int, schedule: Schedule, *, held: str = "") -> State:
         """Where training collapses, it resumes from the best state so far at half the rates."""
         end = self.done + steps
         for setbacks in range(_SETBACKS + 1):
             try:
-                return self._descend(state, end, schedule, 0.5**setbacks, bends)
+                return self._descend(state, end, schedule, 0.5**setbacks, held)
             except _Collapse as collapse:
                 state = collapse.sound
         raise FloatingPointError(f"training diverged {_SETBACKS + 1} times by step {self.done}")
 
-    def _descend(
-        self, state: State, end: int, schedule: Schedule, pace: float, bends: bool
-    ) -> State:
+    def _descend(self, state: State, end: int, schedule: Schedule, pace: float, held: str) -> State:
         before, share = self.done, self.step.count / len(self.order)
         learned = self.problem.emission is None
         # Adam's jitter in each entry of C adds up in the likelihood.
@@ -145,7 +151,7 @@ class _Run:
             4 / state.adam.parameters["emission"][0].size ** 0.5, 1
         )
         shares = {
-            "kernels": bends,
+            "kernels": 1,
             "process": 1,
             "inducing": _INDUCING_RATE,
             # With more states than outputs, any emission is a mere change of coordinates.
@@ -153,7 +159,7 @@ class _Run:
             "observation": learned,
         }
         rates = schedule(pace * self.settings.learning_rate)
-        rules = {name: Rule(rates * part) for name, part in shares.items()}
+        rules = {name: Rule(rates * part * (name != held)) for name, part in shares.items()}
         # A batch may reach where the others have not, so each brings its own curvature.
         renewal = np.array(1 if share < 1 else 2 if state.gp.mean.size <= _CHEAP_CURVATURE else 4)
         best = sound = state
@@ -218,9 +224,7 @@ class _Run:
         metric = Metric._make((curvature, gp.root, np.eye(learned)))
         visited = Visited._make((copies, np.zeros_like(states[1:])))
         adam, initial = Adam.start(parameters, {}), _anywhere(points[:, :size])
-        return State._make(
-            (adam, gp, initial, metric, visited, Trend._make(map(np.array, (np.inf, 0.0))))
-        )
+        return State._make((adam, gp, initial, metric, visited, _NO_TREND))
 
     def visited_points(self, state: State) -> Float[np.ndarray, "n E"]:
         """The states and inputs from which one trajectory of each window steps."""
@@ -233,6 +237,15 @@ class _Run:
         dynamics = (*state.adam.parameters["kernels"], state.adam.parameters["process"])
         inducing = kernel_guess.choose_inducing(points, dynamics, self.inducing, self.rng)
         return state._replace(adam=Adam.start(state.adam.parameters | {"inducing": inducing}, {}))
+
+
+def _with_less_noise(state: State, share: float) -> State:
+    """Q times `share`, with the kernels' variances as they were. The loss may now rise."""
+    parameters = state.adam.parameters
+    (log_excess, log_lengthscale), log_process = parameters["kernels"], parameters["process"]
+    kernels = np.logaddexp(log_excess, log_process + np.log1p(-share)), log_lengthscale
+    parameters = parameters | {"kernels": kernels, "process": log_process + np.log(share)}
+    return state._replace(adam=Adam.start(parameters, {}), trend=_NO_TREND)
 
 
 _parts = jax.jit(assemble, static_argnums=0)

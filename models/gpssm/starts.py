@@ -15,6 +15,7 @@ from latentbench.contract import Emission, Sequences
 from latentbench.models import subspace
 from latentbench.models.gpssm.families import Noises
 from latentbench.models.identification import identify
+from latentbench.models.scaling import filled
 from latentbench.models.training import steps_for
 
 #: The pole of the filters that make hidden states.
@@ -55,7 +56,7 @@ def from_outputs(data: Sequences, size: int, mean_function: str, known: Emission
 
     This start can find what no linear model sees, such as a rectified response to the input.
     """
-    outputs = subspace.filled(data)
+    outputs = filled(data)
     if known is None:
         shown = subspace.leading_components(outputs, data.within, size)
         shown = shown / np.sqrt(np.mean(shown[data.within] ** 2, axis=0) + 1e-8)

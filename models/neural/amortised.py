@@ -26,8 +26,9 @@ from latentbench.models.neural.parts import (
     FactorEncoder,
 )
 from latentbench.models.neural.prior import Prior
-from latentbench.models.neural.start import align
+from latentbench.models.neural.start import align, regressed
 from latentbench.models.training import Clock
+from latentbench.models.windows import hold_out
 
 #: ((encoder, decoder), prior, the batch, the batch as the encoder sees it, key) -> the bound.
 Bound = Callable[[Any, Chain, Frames, Frames, PRNGKeyArray], Float[Array, ""]]
@@ -110,7 +111,7 @@ class Amortised(abc.ABC):
         """The paper's two rates, and further choices that are open to all five models."""
         rates = {"base_rate": (1e-3, 1e-2), "prior_rate": (1e-3, 1e-2)}
         aids = {"whiten": (False, True), "input_noise": (0.0, 1.0), "weight_decay": (0.0, 0.5)}
-        return rates | {"prior": ("general", "stationary")} | (aids if is_video(problem) else {})
+        return rates | ({"prior": ("general", "stationary"), **aids} if is_video(problem) else {})
 
     def frame_network(
         self, problem: Problem, outputs: int, rng: np.random.Generator, gain: float
@@ -160,17 +161,26 @@ class Amortised(abc.ABC):
         rng = numpy_rng(key)
         preprocessing = Preprocessing.fit(problem.train, self.setting("whiten", problem))
         sizes = {"batch": self.batch, "window": self.window, "mask": mask}
-        frames = preprocessing.apply(problem.train.trimmed())
+        train, validation = problem.train.trimmed(), problem.validation
+        if validation is None:
+            train, validation = hold_out(train)
+        frames = preprocessing.apply(train)
         data = Batches.plan(frames, rng, input_noise=self.setting("input_noise", problem), **sizes)
+        if problem.validation is None:
+            sizes["mask"] = 0  # The fifth that is held out may be shorter than a mask.
 
         validate = None
-        if problem.validation is not None:
-            held_out = Batches.plan(preprocessing.apply(problem.validation.trimmed()), rng, **sizes)
+        if validation is not None:
+            held_out = Batches.plan(preprocessing.apply(validation.trimmed()), rng, **sizes)
 
             def validate(parameters: Any) -> float:
                 return float(_mean_loss(Loss(bound), parameters, held_out, key))
 
-        encoder, matrix = align(encoder, data, problem.latent_dim)
+        # Deeper networks that start at the linear solution stay there, even on a curved manifold.
+        linear = self.network == "affine" and not is_video(problem)
+        encoder, matrix, guesses = align(encoder, data, problem.latent_dim, carry=linear)
+        if linear and decoder is not None:
+            decoder = regressed(decoder, guesses, data)
         prior = Prior.start(matrix, frames.inputs.shape[-1], self.prior == "stationary")
         best = training.train(
             Loss(bound),

@@ -74,6 +74,12 @@ class Batches(eqx.Module):
         rows = self.rows[index % PLANNED][None]
         return jax.tree.map(lambda a: a[steps, rows], series)
 
+    def first(self) -> Frames:
+        """Batch 0 as it is, in NumPy."""
+        starts, rows, frames = jax.device_get((self.starts, self.rows, self.frames))
+        steps = starts[:1] + np.arange(self.window)[:, None]
+        return jax.tree.map(lambda a: a[steps, rows[:1]], frames)
+
     def draw(
         self, index: Int[Array, ""] | int, masking: Bool[Array, ""] | bool
     ) -> tuple[Frames, Frames]:

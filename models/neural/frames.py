@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from latentbench.contract import Sequences
 from latentbench.models.linear_gaussian import time_first
-from latentbench.models.scaling import Scaling
+from latentbench.models.scaling import Scaling, filled
 
 # Added to the eigenvalues of unit-variance data, so that whitening does not blow up its noise.
 _RIDGE = 0.1
@@ -27,17 +27,6 @@ class Frames(NamedTuple):
     #: The steps that are not padding.
     within: Bool[Array, "T #N"]
     inputs: Float[Array, "T N U"]
-
-
-def _fill_gaps(values: Float[np.ndarray, "N T P"]) -> Float[np.ndarray, "N T P"]:
-    """Zero the missing frames, and interpolate over time the values that other frames lack."""
-    missing = np.isnan(values)
-    partial = missing & ~missing.all(-1, keepdims=True)
-    filled = np.where(missing, 0, values).astype(np.float32)
-    for n, p in np.argwhere(partial.any(1) & ~missing.all(1)):
-        gaps, known = np.flatnonzero(partial[n, :, p]), np.flatnonzero(~missing[n, :, p])
-        filled[n, gaps, p] = np.interp(gaps, known, values[n, known, p])
-    return filled
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +51,8 @@ class Preprocessing:
     def apply(self, data: Sequences) -> Frames:
         scaled = self.scaling.apply(data)
         observed = ~np.isnan(scaled.observations)
-        values, shown = _fill_gaps(scaled.observations), observed.any(-1)
+        shown = observed.any(-1)
+        values = filled(scaled).astype(np.float32) * shown[..., None]
         if self.whiten is not None:
             values = values @ self.whiten
         if self.whiten is not None or (observed == shown[..., None]).all():

@@ -91,6 +91,10 @@ class BidirectionalGRU(eqx.Module):
         self.project = Dense(inputs, 6 * width, rng)
         self.recurrent = Dense(width, 6 * width, rng).weight.reshape(2, width, 3 * width)
 
+    @property
+    def width(self) -> int:
+        return self.recurrent.shape[1]
+
     def __call__(
         self, x: Float[Array, "T N inputs"], within: Bool[Array, "T #N"]
     ) -> Float[Array, "T N 2*width"]:
@@ -120,6 +124,10 @@ class TemporalConvolutions(eqx.Module):
     def __init__(self, inputs: int, outputs: int, kernel: int, rng: np.random.Generator):
         self.layers = tuple(Dense(kernel * size, 32, rng, 2**0.5) for size in (inputs, 32, 32))
         self.read_out = Dense(32, outputs, rng)
+
+    @property
+    def width(self) -> int:
+        return len(self.read_out.bias)
 
     def __call__(
         self, x: Float[Array, "T N inputs"], within: Bool[Array, "T #N"]

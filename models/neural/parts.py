@@ -29,6 +29,10 @@ class Encoder(eqx.Module):
     def guess_layer(self) -> Dense:
         """The layer whose first K outputs are where the networks alone put each z."""
 
+    def carrying(self, reading: Float[np.ndarray, "P K"]) -> "Encoder | None":
+        """The encoder whose guess is that linear map of the frame, if it should start so."""
+        return None
+
     @abc.abstractmethod
     def marginals(self, prior: Chain, frames: Frames) -> Marginals: ...
 

@@ -1,59 +1,99 @@
-"""A start from the data, so that the prior and the encoder agree before the first step.
+"""A start from the data, so that the prior and the networks agree before the first step.
 
 From A = cI, a direction that does not simply persist (a rotation, say) costs KL, and the encoder
-drops it before A can learn it.
+drops it before A can learn it. So does one that a random decoder makes no use of.
 """
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from latentbench.models.neural.batches import Batches
-from latentbench.models.neural.parts import Encoder
+from latentbench.models.neural.carrying import with_columns
+from latentbench.models.neural.frames import Frames
+from latentbench.models.neural.layers import MLP
+from latentbench.models.neural.parts import Decoder, Encoder
 
 # Relative to the largest variance: directions in which the features hardly vary stay small.
 _RIDGE = 1e-3
 _LEAST_SCALE, _PERSISTENCE = 0.3, 0.5
+#: The variance that a decoder allows for in each guess, since training gives it samples.
+_BLUR = 0.02
 
 
-def _with_last_layer(encoder: Encoder, weight: np.ndarray, bias: np.ndarray) -> Encoder:
+def _guessing(encoder: Encoder, weight: np.ndarray, bias: np.ndarray) -> Encoder:
     arrays = jax.device_put((weight.astype(np.float32), bias.astype(np.float32)))
     return eqx.tree_at(lambda e: (e.guess_layer().weight, e.guess_layer().bias), encoder, arrays)
 
 
 @eqx.filter_jit
-def _first_batch(
-    encoder: Encoder, data: Batches
-) -> tuple[Float[Array, "T N F"], Bool[Array, "T #N"]]:
-    _, seen = data.draw(0, masking=False)
-    return encoder.guess(seen), seen.shown
+def _first_guesses(encoder: Encoder, data: Batches) -> Float[Array, "T N F"]:
+    return encoder.guess(data.draw(0, masking=False)[1])
 
 
-def align(encoder: Encoder, data: Batches, size: int) -> tuple[Encoder, Float[np.ndarray, "K K"]]:
-    """The encoder, set to guess z as its most predictable features, and an A to match."""
+def _successive(features: Float[np.ndarray, "T N F"], frames: Frames) -> tuple[np.ndarray, ...]:
+    """The features before and after each step between two frames."""
+    shown = np.broadcast_to(frames.shown, features.shape[:2])
+    pairs = shown[:-1] & shown[1:]
+    return features[:-1][pairs].astype(float), features[1:][pairs].astype(float)
+
+
+def _predictable(
+    before: Float[np.ndarray, "n F"], after: Float[np.ndarray, "n F"], size: int
+) -> Float[np.ndarray, "F found"] | None:
+    """The map to the most predictable directions, whitened; fewer than K only if F is."""
+    if len(before) <= size or not np.ptp(before, axis=0).any():
+        return None
+    centre = before.mean(0)
+    directions = np.linalg.svd((before - centre).T @ (after - centre))[0][:, :size]
+    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(before @ directions, rowvar=False)))
+    return directions @ axes / np.sqrt(variances + _RIDGE * variances.max() + 1e-12)
+
+
+def align(
+    encoder: Encoder, data: Batches, size: int, *, carry: bool = False
+) -> tuple[Encoder, Float[np.ndarray, "K K"], Float[np.ndarray, "T N K"]]:
+    """The encoder, set to guess z as its most predictable features; an A to match; and its guesses.
+
+    With `carry` the features are linear in the frame, if the encoder has room to carry them.
+    """
+    batch = data.first()
+    reading = _predictable(*_successive(batch.values, batch), size) if carry else None
+    carrying = None if reading is None or len(reading) < size else encoder.carrying(reading)
+    encoder = encoder if carrying is None else carrying
     layer = encoder.guess_layer()
     weight, bias = np.array(layer.weight), np.array(layer.bias)
-    exposed = _with_last_layer(encoder, np.eye(len(weight)), np.zeros(len(weight)))
-    features, shown = map(np.asarray, _first_batch(exposed, data))
-    shown = np.broadcast_to(shown, features.shape[:2])
-    pairs = shown[:-1] & shown[1:]
-    before, after = features[:-1][pairs].astype(float), features[1:][pairs].astype(float)
-    if len(before) <= size or not np.ptp(before, axis=0).any():
-        return encoder, _PERSISTENCE * np.eye(size)
+    exposed = _guessing(encoder, np.eye(len(weight)), np.zeros(len(weight)))
+    basis = np.eye(len(weight)) if carrying is None else weight[:, :size].copy()
+    hidden = np.asarray(_first_guesses(exposed, data))
+    before, after = _successive(hidden @ basis, batch)
+    if (whiten := _predictable(before, after, size)) is None:
+        return encoder, _PERSISTENCE * np.eye(size), hidden @ weight[:, :size] + bias[:size]
 
-    centre = before.mean(0)
-    before, after = before - centre, after - centre
-    directions = np.linalg.svd(before.T @ after)[0][:, :size]
-    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(before @ directions, rowvar=False)))
-    whiten = directions @ axes / np.sqrt(variances + _RIDGE * variances.max() + 1e-12)
-    found = whiten.shape[1]  # Fewer than K only if there are fewer features.
-    before, after, matrix = before @ whiten, after @ whiten, np.zeros((size, size))
+    centre, found, matrix = before.mean(0), whiten.shape[1], np.zeros((size, size))
+    before, after = (before - centre) @ whiten, (after - centre) @ whiten
     matrix[:found, :found] = np.linalg.solve(before.T @ before + np.eye(found), before.T @ after).T
 
     # Guesses that are mostly noise, as on video, start small and are expected to persist a little.
     # Otherwise the quickest gain is to silence the encoder for good.
     whiten *= np.clip(np.linalg.norm(matrix, 2), _LEAST_SCALE, 1)
     matrix += _PERSISTENCE * (np.eye(size) - matrix @ matrix.T)
-    weight[:, :found], bias[:found] = whiten, -centre @ whiten
-    return _with_last_layer(encoder, weight, bias), matrix
+    weight[:, :found], bias[:found] = basis @ whiten, -centre @ whiten
+    return _guessing(encoder, weight, bias), matrix, hidden @ weight[:, :size] + bias[:size]
+
+
+def regressed(decoder: Decoder, guesses: Float[np.ndarray, "T N K"], data: Batches) -> Decoder:
+    """An affine decoder, with its weights and its noise fitted to the encoder's guesses."""
+    assert isinstance(decoder.network, MLP)
+    batch = data.first()
+    shown = np.broadcast_to(batch.shown, guesses.shape[:2])
+    features, targets = guesses[shown], batch.values[shown].astype(float)
+    design = np.column_stack([features, np.ones(len(features))])
+    gram = design.T @ design + _BLUR * (len(design) + 1) * np.eye(design.shape[1])
+    weights = np.linalg.solve(gram, design.T @ targets)
+    variance = np.sum((targets - design @ weights) ** 2, axis=0) / (len(design) + 1)
+    variance += _BLUR * np.sum(weights[:-1] ** 2, axis=0) + _RIDGE
+    read_out = with_columns(decoder.network.read_out, np.s_[:], weights[:-1], weights[-1])
+    log_scale = jax.device_put(np.log(variance).astype(np.float32) / 2)
+    return Decoder(eqx.tree_at(lambda old: old.layers, decoder.network, (read_out,)), log_scale)

@@ -63,7 +63,9 @@ def time_steps(row_name: str, workload: dict[str, Any]) -> dict[str, float]:
             raise _Enough
 
     data = Sequences(walks + rng.normal(size=walks.shape), inputs=inputs)
-    problem = Problem(data, None, workload["latent_dim"], progress=progress)
+    # So little to validate on that the time between reports is that of the training steps.
+    token = Sequences(data.observations[:1, :2], inputs=inputs[:1, :2])
+    problem = Problem(data, token, workload["latent_dim"], progress=progress)
     with timing.timed() as times, contextlib.suppress(_Enough):
         model.fit(problem, key=jax.random.key(0))
     steps, seconds = np.diff(reports, axis=0).T
