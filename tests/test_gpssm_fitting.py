@@ -46,6 +46,15 @@ def test_vcdt_learns_a_bent_transition_in_any_units():
     np.testing.assert_allclose(curves[1:], [curves[0]] * 2, atol=1e-3)
 
 
+def test_annealing_leaves_q_at_that_share_of_what_was_learned():
+    problem, _ = bent_problem(0)
+    free, annealed = (
+        VCDT(mean_function="zero", steps=300, anneal=share).fit(problem, key=KEY).model.noises
+        for share in (1.0, 0.25)
+    )
+    assert np.exp(annealed.log_process - free.log_process) == pytest.approx(0.25, rel=0.2)
+
+
 def test_new_seeds_and_rates_compile_nothing(caplog):
     VCDT(mean_function="zero", steps=5).fit(bent_problem(0)[0], key=KEY)
     other = jax.random.key(1)
@@ -142,7 +151,8 @@ def test_single_steps_hold_no_dynamics(model):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"kernel": "cosine"}, {"inducing": 0}, {"window": 2}, {"learning_rate": 0}]
+    "setting",
+    [{"kernel": "cosine"}, {"inducing": 0}, {"window": 2}, {"learning_rate": 0}, {"anneal": 0}],
 )
 def test_a_bad_setting_is_refused_by_name(setting):
     with pytest.raises(UsageError, match=next(iter(setting))):

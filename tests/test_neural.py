@@ -21,9 +21,10 @@ from latentbench.models.neural.fitted import FittedAmortised
 from latentbench.models.neural.frames import Preprocessing
 from latentbench.models.neural.layers import BidirectionalGRU, TemporalConvolutions, Triangle
 from latentbench.models.neural.prior import Prior
-from latentbench.models.neural.start import align
+from latentbench.models.neural.start import align, regressed
 from latentbench.models.rp_lds import free_energy
 from latentbench.models.svae import SVAE
+from latentbench.models.windows import hold_out
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -247,6 +248,35 @@ def test_the_start_finds_a_rotation_that_a_general_prior_then_holds():
     np.testing.assert_allclose(
         dynamics.matrix @ dynamics.matrix.T + dynamics.cov, np.eye(2), atol=1e-9
     )
+
+
+@pytest.mark.parametrize("model", [SVAE, DKF, ConvolutionalDKF])
+def test_affine_networks_start_by_passing_ten_latents_through(model):
+    rng = np.random.default_rng(12)
+    states = rng.normal(size=(10, 1, 10)) + 0.3 * rng.normal(size=(10, 60, 10)).cumsum(axis=1)
+    data, settings = Sequences(states @ rng.normal(size=(10, 20))), model(network="affine")
+    problem = Problem(data, None, 10)
+    batches = Batches.plan(Preprocessing.fit(data, False).apply(data), rng, batch=10, window=60)
+    encoder, _, guesses = align(settings.encoder(problem, rng), batches, 10, carry=True)
+    batch = batches.first()
+    np.testing.assert_allclose(encoder.guess(batch)[..., :10], guesses, atol=1e-4)
+    drawn = regressed(settings.decoder(problem, rng), guesses, batches)(guesses)
+    assert np.mean((drawn - batch.values) ** 2) < 0.01
+
+
+@given(st.lists(st.integers(1, 200), min_size=1, max_size=7))
+def test_holding_out_loses_and_repeats_no_frame(lengths):
+    values = np.arange(200.0 * len(lengths)).reshape(-1, 200, 1)
+    data = Sequences(values, lengths, -values)
+    parts = [part for part in hold_out(data) if part is not None]
+    found = np.concatenate([np.c_[p.flat[p.within], -p.inputs[p.within]] for p in parts])
+    np.testing.assert_array_equal(np.sort(found, axis=0), values[data.within].repeat(2, axis=1))
+    assert len(parts) == 2 or min(lengths) < 80
+
+
+def test_an_end_with_no_observations_is_not_held_out():
+    values = np.r_[np.ones(160), np.full(40, np.nan)].reshape(1, -1, 1)
+    assert hold_out(Sequences(values))[1] is None
 
 
 def test_masking_hides_one_stretch_of_each_of_several_distinct_windows():

@@ -27,6 +27,15 @@ def test_a_long_nearly_noiseless_series_is_followed_at_any_scale(model):
         np.testing.assert_allclose(forecast.mean.mean(0) / scale, SERIES[:, 5000:5003], atol=0.35)
 
 
+def test_a_short_series_with_no_validation_data_is_not_overfitted():
+    noise = np.random.default_rng(1).normal(size=(2, 150, 1))
+    fitted = lb.fit("svae", lb.Sequences(noise[:1]), latent_dim=4)
+    past, key = lb.Sequences(noise[1:, :100]), jax.random.key(0)
+    forecast = fitted.forecast(past, np.zeros((1, 10, 0)), samples=500, key=key)
+    np.testing.assert_allclose(forecast.mean.mean(0), 0, atol=0.4)
+    np.testing.assert_allclose(forecast.mean.var(0) + forecast.variance.mean(0), 1, atol=0.4)
+
+
 def test_speed_times_the_steps_of_a_fit():
     workload = {"shape": [4, 10, 2], "latent_dim": 1, "settings": {"steps": 50}}
     times = speed.time_steps("dkf-mf", workload)
