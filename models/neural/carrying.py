@@ -5,8 +5,6 @@ through intact, and the weaker latents are given up in the meantime. Since relu(
 a pair of units carries one number. All other units keep their random weights.
 """
 
-from typing import TypeVar
-
 import equinox as eqx
 import jax
 import numpy as np
@@ -16,7 +14,7 @@ from latentbench.models.neural.layers import MLP, BidirectionalGRU, Dense, Tempo
 
 #: The map from a layer's inputs to the K numbers that it carries.
 Reading = Float[np.ndarray, "inputs K"]
-Network = TypeVar("Network", MLP, BidirectionalGRU, TemporalConvolutions)
+OverTime = BidirectionalGRU | TemporalConvolutions
 
 #: A GRU carries this share of each number, so that its tanh is nearly straight.
 _SHARE = 0.25
@@ -52,7 +50,7 @@ def through_mlp(network: MLP, reading: Reading) -> tuple[MLP, Reading]:
     return eqx.tree_at(lambda old: old.layers, network, carrying), np.eye(reading.shape[1])
 
 
-def through_time(network: Network, reading: Reading) -> tuple[Network, Reading]:
+def through_time(network: OverTime, reading: Reading) -> tuple[OverTime, Reading]:
     """The same for a network over the whole sequence."""
     if isinstance(network, BidirectionalGRU):
         return _through_gru(network, reading)

@@ -32,11 +32,14 @@ def _first_guesses(encoder: Encoder, data: Batches) -> Float[Array, "T N F"]:
     return encoder.guess(data.draw(0, masking=False)[1])
 
 
-def _successive(features: Float[np.ndarray, "T N F"], frames: Frames) -> tuple[np.ndarray, ...]:
+def _successive(
+    features: Float[Array | np.ndarray, "T N F"], frames: Frames
+) -> tuple[np.ndarray, np.ndarray]:
     """The features before and after each step between two frames."""
     shown = np.broadcast_to(frames.shown, features.shape[:2])
     pairs = shown[:-1] & shown[1:]
-    return features[:-1][pairs].astype(float), features[1:][pairs].astype(float)
+    values = np.asarray(features, float)
+    return values[:-1][pairs], values[1:][pairs]
 
 
 def _predictable(
