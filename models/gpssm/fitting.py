@@ -86,6 +86,7 @@ class _Run:
     def __init__(self, settings: GPSSM, problem: Problem, data: Sequences, key: PRNGKeyArray):
         self.settings, self.problem, self.data, self.key = settings, problem, data, key
         self.total, self.done = training.steps_for(settings.steps, problem.budget), 0
+        self.gave_up = False
         self.rng, size = numpy_rng(key), problem.latent_dim
         self.has_hidden_states = size > data.flat.shape[-1]
         windows = cut(data, settings.window)
@@ -134,14 +135,20 @@ class _Run:
         return state
 
     def train(self, state: State, steps: int, schedule: Schedule, *, held: str = "") -> State:
-        """Where training collapses, it resumes from the best state so far at half the rates."""
+        """Where training collapses, it resumes from the best state so far at half the rates.
+
+        One phase of a fit may end early at that state: new inducing points often cure it.
+        """
         end = self.done + steps
         for setbacks in range(_SETBACKS + 1):
             try:
                 return self._descend(state, end, schedule, 0.5**setbacks, held)
             except _Collapse as collapse:
                 state = collapse.sound
-        raise FloatingPointError(f"training diverged {_SETBACKS + 1} times by step {self.done}")
+        if self.gave_up or not np.isfinite(state.trend.level):
+            raise FloatingPointError(f"training diverged again and again by step {self.done}")
+        self.gave_up = True
+        return jax.device_get(state)
 
     def _descend(self, state: State, end: int, schedule: Schedule, pace: float, held: str) -> State:
         before, share = self.done, self.step.count / len(self.order)
