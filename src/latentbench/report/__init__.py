@@ -80,9 +80,12 @@ def write_report(
 
 
 def _tasks() -> dict[str, Task]:
-    """The registered tasks, by suite and then by headline metric."""
-    tasks = {name: build() for name, build in registry.tasks().items()}
-    return dict(sorted(tasks.items(), key=lambda item: (item[1].suite or "~", item[1].tune_by)))
+    """The registered tasks by suite, headline metric and module, whichever was imported first."""
+
+    def place(item: tuple[str, Task]) -> tuple[str, ...]:
+        return item[1].suite or "~", item[1].tune_by, type(item[1]).__module__
+
+    return dict(sorted(((name, build()) for name, build in registry.tasks().items()), key=place))
 
 
 def _select(
