@@ -145,7 +145,7 @@ class _Run:
                 return self._descend(state, end, schedule, 0.5**setbacks, held)
             except _Collapse as collapse:
                 state = collapse.sound
-        if self.gave_up or not np.isfinite(state.trend.level):
+        if self.gave_up or not np.isfinite(state.trend.level):  # type: ignore[call-overload]
             raise FloatingPointError(f"training diverged again and again by step {self.done}")
         self.gave_up = True
         return jax.device_get(state)
