@@ -1,6 +1,6 @@
 """First weights under which a deep network is a linear map of the present frame.
 
-From random weights, a stack of ReLUs and a GRU take thousands of steps to learn to pass ten numbers
+From random weights, a stack of ReLUs and a GRU are very slow to learn to pass ten numbers
 through intact, and the weaker latents are given up in the meantime. Since relu(x) − relu(−x) = x,
 a pair of units carries one number. All other units keep their random weights.
 """
