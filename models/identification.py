@@ -10,7 +10,8 @@ import scipy.optimize
 from jaxtyping import Array, Float
 
 from latentbench.contract import NotApplicable, Progress, Sequences
-from latentbench.models import chain, subspace
+from latentbench.models import subspace
+from latentbench.models.emission import Observed
 from latentbench.models.linear_gaussian import Dynamics, LinearGaussian, time_first
 from latentbench.models.scaling import filled
 from latentbench.models.windows import cut
@@ -51,9 +52,11 @@ def identify(data: Sequences, size: int, steps: int, progress: Progress) -> Iden
     require_transitions(data)
     first = learns_first_state(data, size, _WINDOW)
     windows = cut(data, _WINDOW)
-    arrays = jax.device_put((time_first(windows.flat), time_first(windows.inputs)))
-    complete, count = not np.isnan(windows.flat).any(), int(windows.lengths.sum())
-    spent = 0
+    outputs, inputs = jax.device_put((time_first(windows.flat), time_first(windows.inputs)))
+    observed = jax.jit(Observed.of)(outputs)
+    if not np.isnan(windows.flat).any():
+        observed = observed.complete()
+    count, spent = int(windows.lengths.sum()), 0
 
     def climb(model: LinearGaussian, evaluations: int) -> tuple[float, LinearGaussian]:
         units, best = _units(model, count, len(windows) if first else np.inf), (np.inf, model)
@@ -64,7 +67,7 @@ def identify(data: Sequences, size: int, steps: int, progress: Progress) -> Iden
             nonlocal best, spent
             parts = np.split(flat, edges[:-1])
             move = jax.tree.unflatten(tree, map(np.reshape, parts, map(np.shape, leaves)))
-            (value, moved), gradient = jax.device_get(_loss(move, model, units, *arrays, complete))
+            (value, moved), gradient = jax.device_get(_loss(move, model, units, observed, inputs))
             spent += 1
             slope = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradient)])
             if not np.isfinite(value + slope.sum()):
@@ -89,7 +92,7 @@ def identify(data: Sequences, size: int, steps: int, progress: Progress) -> Iden
         previous, (value, model) = value, climb(model, min(steps - spent, _ROUND))
         gain = previous - value
     progress(steps, steps, train=value / count)
-    mean, cov = map(time_first, jax.jit(LinearGaussian.smooth)(model, *arrays))
+    mean, cov = map(time_first, jax.jit(LinearGaussian.smooth)(model, outputs, inputs))
     states = np.zeros((*data.within.shape, size))
     states[data.within] = rows = mean[windows.within]
     cov = np.broadcast_to(cov, (*mean.shape, size)).mean(
@@ -152,21 +155,14 @@ def _moved(model: LinearGaussian, move: LinearGaussian, units: tuple) -> LinearG
     return LinearGaussian(dynamics, loading, model.bias + output * move.bias, sd**2 + LEAST_NOISE)
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@jax.jit
 @functools.partial(jax.value_and_grad, has_aux=True)
 def _loss(
     move: LinearGaussian,
     model: LinearGaussian,
     units: tuple,
-    observations: Float[Array, "T N P"],
+    observed: Observed,
     inputs: Float[Array, "T N U"],
-    complete: bool,
 ) -> tuple[Float[Array, ""], LinearGaussian]:
     model = _moved(model, move, units)
-    potentials, constant = model.potentials(observations)
-    if complete:
-        # With nothing missing, all sequences share their covariances.
-        shared = (model.loading.T / model.noise[None]) @ model.loading
-        potentials = potentials._replace(precision=jnp.tile(shared, (len(observations), 1, 1, 1)))
-    posterior = chain.condition(model.dynamics.over(inputs), potentials)
-    return -jnp.sum(posterior.log_normaliser + constant), model
+    return -jnp.sum(model.condition(observed, inputs)[1]), model

@@ -10,7 +10,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from latentbench.contract import Forecast, Latents, Sequences
 from latentbench.models import chain
-from latentbench.models.chain import Chain, Marginals, Potentials
+from latentbench.models.chain import Chain, Marginals
+from latentbench.models.emission import Observed, emission_potentials
 from latentbench.models.scaling import Scaling
 
 
@@ -60,22 +61,18 @@ class LinearGaussian(NamedTuple):
     bias: Float[Array, " P"]
     noise: Float[Array, " P"]
 
-    def potentials(
-        self, observations: Float[Array, "T N P"]
-    ) -> tuple[Potentials, Float[Array, " N"]]:
-        return emission_potentials(self.loading, self.bias, self.noise, observations)
-
-    def log_likelihood(
-        self, observations: Float[Array, "T N P"], inputs: Float[Array, "T N U"]
-    ) -> Float[Array, " N"]:
-        potentials, constant = self.potentials(observations)
-        return chain.condition(self.dynamics.over(inputs), potentials).log_normaliser + constant
+    def condition(
+        self, observed: Observed, inputs: Float[Array, "T N U"]
+    ) -> tuple[Chain, Float[Array, " N"]]:
+        """The posterior over the states, and each sequence's log likelihood."""
+        potentials, constant = emission_potentials(self.loading, self.bias, self.noise, observed)
+        posterior = chain.condition(self.dynamics.over(inputs), potentials)
+        return posterior.chain, posterior.log_normaliser + constant
 
     def smooth(
         self, observations: Float[Array, "T N P"], inputs: Float[Array, "T N U"]
     ) -> Marginals:
-        potentials, _ = self.potentials(observations)
-        return chain.marginals(chain.condition(self.dynamics.over(inputs), potentials).chain)
+        return chain.marginals(self.condition(Observed.of(observations), inputs)[0])
 
     def forecast(
         self,
@@ -88,22 +85,6 @@ class LinearGaussian(NamedTuple):
         mean, cov = (a[1:] for a in chain.marginals(ahead))
         variance = jnp.einsum("pi,hnij,pj->hnp", self.loading, cov, self.loading)
         return mean @ self.loading.T + self.bias[None, None], variance + self.noise[None, None]
-
-
-def emission_potentials(
-    loading: Float[Array, "P K"],
-    bias: Float[Array, " P"],
-    noise: Float[Array, " P"],
-    observations: Float[Array, "T N P"],
-) -> tuple[Potentials, Float[Array, " N"]]:
-    """The likelihood as potentials on z, and the log of the factor that they leave out."""
-    seen = ~jnp.isnan(observations)
-    weight = seen / noise[None, None]
-    error = jnp.where(seen, observations, 0) - bias[None, None]
-    precision = jnp.tensordot(weight, loading[:, :, None] * loading[:, None, :], 1)
-    log_noise = jnp.log(2 * jnp.pi * noise)[None, None]
-    constant = -jnp.sum(weight * error**2 + seen * log_noise, axis=(0, 2)) / 2
-    return Potentials(precision, (weight * error) @ loading), constant
 
 
 def time_first(a: Float[ArrayLike, "N T ..."]) -> Float[np.ndarray, "T N ..."]:

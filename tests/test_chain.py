@@ -12,6 +12,7 @@ from jax.test_util import check_grads
 from latentbench.contract import Sequences
 from latentbench.models import algebra, chain
 from latentbench.models.chain import Chain, Potentials
+from latentbench.models.emission import Observed
 from latentbench.models.linear_gaussian import Dynamics, FittedLinearGaussian, LinearGaussian
 from latentbench.models.scaling import Scaling
 from latentbench.models.windows import cut, window_starts
@@ -165,8 +166,8 @@ def test_smoothing_and_forecasting_match_dynamax_with_inputs_and_gaps():
     fitted, key = FittedLinearGaussian(model, Scaling.identity(past)), jax.random.key(0)
     latents = fitted.smooth(past, key=key)
     forecast = fitted.forecast(past, future, samples=9, key=key)
-    arrays = past.observations.swapaxes(0, 1), past.inputs.swapaxes(0, 1)
-    log_likelihood = jax.jit(LinearGaussian.log_likelihood)(model, *arrays)
+    arrays = Observed.of(past.observations.swapaxes(0, 1)), past.inputs.swapaxes(0, 1)
+    _, log_likelihood = jax.jit(LinearGaussian.condition)(model, *arrays)
     for n, end in enumerate(past.lengths):
         mean, cov, expected = dynamax_smoother(model, past.observations[n], u[n])
         np.testing.assert_allclose(latents.mean[n, :end], mean[:end], atol=1e-6)
@@ -177,6 +178,16 @@ def test_smoothing_and_forecasting_match_dynamax_with_inputs_and_gaps():
         centre = mean[ahead] @ model.loading.T + model.bias
         np.testing.assert_allclose(forecast.mean[0, n], centre, atol=1e-6)
         np.testing.assert_allclose(forecast.variance[0, n], spread + model.noise, atol=1e-6)
+
+
+def test_complete_data_share_their_covariances_and_keep_their_likelihood():
+    rng = np.random.default_rng(3)
+    model = random_system(rng)
+    y, u = rng.normal(size=(12, 3, 4)), rng.normal(size=(12, 3, 2))
+    posterior, found = jax.jit(LinearGaussian.condition)(model, Observed.of(y).complete(), u)
+    assert posterior.cov.shape[1] == 1
+    expected = [dynamax_smoother(model, y[:, n], u[:, n])[2] for n in range(3)]
+    np.testing.assert_allclose(found, expected, rtol=1e-7)
 
 
 def test_a_long_chain_with_nearly_singular_noise_stays_accurate():

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latentbench.contract import Sequences
+from latentbench.models.emission import Observed
 from latentbench.models.gpssm import feedback, prediction
 from latentbench.models.gpssm.families import FAMILIES, Draws, Gaussian, Model, Noises, bound
 from latentbench.models.gpssm.prediction import FittedGPSSM, as_batch
@@ -70,8 +71,8 @@ def test_the_feedback_makes_the_bound_tight(family, float64):
         q, _ = feedback.posterior(family, model, batch, anywhere(batch))
         return exact_elbo(family, model, q, batch)
 
-    arrays = time_first(data.flat), time_first(data.inputs)
-    expected = float(jax.jit(LinearGaussian.log_likelihood)(linear, *arrays).sum())
+    arrays = Observed.of(time_first(data.flat)), time_first(data.inputs)
+    expected = float(jax.jit(LinearGaussian.condition)(linear, *arrays)[1].sum())
     assert float(elbo(model)) == pytest.approx(expected, abs=1e-7)
 
 

@@ -24,11 +24,11 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from latentbench.models.algebra import identity_like, inner, invert, outer
 from latentbench.models.chain import Potentials
-from latentbench.models.gpssm import paths
+from latentbench.models.emission import Observed, emission_potentials
+from latentbench.models.gpssm import paths, sequential
 from latentbench.models.gpssm.paths import Drive, Path
 from latentbench.models.gpssm.process import SparseGP, inverse_cholesky
 from latentbench.models.gpssm.products import matmul, matvec
-from latentbench.models.linear_gaussian import emission_potentials
 
 #: Each family gives its trajectories, and each step's expected (x' − f)², less what S_t adds.
 Drawn = tuple[Path, Float[Array, "T B D"]]
@@ -47,7 +47,7 @@ def factorised_nonlinear(gp: SparseGP, drive: Drive, b: Array, u_noise: Array) -
 
 
 def cubic(gp: SparseGP, drive: Drive, b: Array, u_noise: Array) -> Drawn:
-    path = paths.conditioned(gp.marginal(), drive)
+    path = sequential.conditioned(gp.marginal(), drive)
     excess = drive.gain - identity_like(drive.gain)
     return path, _gap(path, drive.gain, b) ** 2 + matvec(excess**2, path.variance)
 
@@ -145,7 +145,7 @@ def evidence(
 ) -> tuple[Potentials, Float[Array, " N"]]:
     """The likelihood as a function of the state, so that no trajectory pays for P outputs."""
     noise = jnp.exp(noises.log_observation)
-    return emission_potentials(noises.matrix, noises.offset, noise, observations)
+    return emission_potentials(noises.matrix, noises.offset, noise, Observed.of(observations))
 
 
 def for_each(samples: int, a: Float[Array, "T N ..."]) -> Float[Array, "T B ..."]:

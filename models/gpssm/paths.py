@@ -16,12 +16,10 @@ from latentbench.models.gpssm.expansion import (
     Expansion,
     Tables,
     as_function_of,
-    correlations,
     expand,
     expand_along,
-    profile,
 )
-from latentbench.models.gpssm.process import JITTER, Moments
+from latentbench.models.gpssm.process import Moments
 from latentbench.models.gpssm.products import matmul, matvec
 
 
@@ -41,6 +39,11 @@ class Path(NamedTuple):
     states: Float[Array, "T+1 B D"]
     mean: Float[Array, "T B D"]
     variance: Float[Array, "T B D"]
+
+
+def advance(mean: Array, variance: Array, gain: Array, push: Array, noise: Array) -> Array:
+    """The next state, from the moments of f and one step of a `Drive`."""
+    return matvec(gain, mean + jnp.sqrt(variance) * noise) + push
 
 
 @jax.custom_vjp
@@ -78,20 +81,16 @@ def through(f: Moments, drive: Drive) -> Path:
     def step(x: Array, terms: list[Array]) -> tuple[Array, tuple]:
         inputs, *others = terms
         at, saved = expand(f.prior.kernel, fixed, x, inputs)
-        x = _advance(at.mean, at.variance, *others)
+        x = advance(at.mean, at.variance, *others)
         return x, (x, at, saved)
 
     later, at, saved = jax.lax.scan(step, first, terms)[1]
     mean, variance = as_function_of(tables, (at.mean, at.variance), saved)
-    kicks = _advance(mean, variance, drive.gain, drive.push, drive.f_noise)
+    kicks = advance(mean, variance, drive.gain, drive.push, drive.f_noise)
     sd_slope = drive.f_noise / (2 * jnp.sqrt(at.variance))
     gains = matmul(drive.gain, at.mean_jacobian + sd_slope[..., None] * at.variance_jacobian)
     moved = _deviations(jnp.concatenate([drive.first[None], kicks]), stop_gradient(gains))
     return _moved(Path(jnp.concatenate([first[None], later]), mean, variance), at, moved)
-
-
-def _advance(mean: Array, variance: Array, gain: Array, push: Array, noise: Array) -> Array:
-    return matvec(gain, mean + jnp.sqrt(variance) * noise) + push
 
 
 @jax.custom_jvp
@@ -114,40 +113,3 @@ def _moved(path: Path, at: Expansion, moved: Float[Array, "T+1 B D"]) -> Path:
         _linearised(path.mean, at.mean_jacobian, moved[:-1]),
         _linearised(path.variance, at.variance_jacobian, moved[:-1]),
     )
-
-
-def conditioned(f: Moments, drive: Drive) -> Path:
-    """f_t is drawn given the trajectory's own earlier draws of f, at a cost cubic in T.
-
-    The draws' covariance has a Cholesky factor G, which gains a row at each step. Its inverse is
-    what the loop carries, because a product is cheaper than a triangular solve.
-    """
-    steps, batch, size = drive.push.shape
-    tables, precision = Tables.of(f), jnp.exp(-2 * f.prior.log_lengthscale)
-    scale, all_noise = tables.variance[:, None, None], drive.f_noise.T
-
-    def step(carry: tuple[Array, ...], terms: tuple[Array, ...]) -> tuple[tuple[Array, ...], Path]:
-        x, visited, ks, inverse = carry
-        slot, inputs, gain, push, noise = terms
-        z = jnp.concatenate([x, inputs], axis=1)
-        k = correlations(f.prior.kernel, tables, z)[0]
-        product = k @ tables.shrinkage
-        squared = jnp.tensordot(precision, (visited - z.T[..., None]) ** 2, 1)
-        cross = scale * profile(f.prior.kernel, squared)[0] - (ks @ product[..., None])[..., 0]
-        # The inverse is zero at the steps to come, which masks them.
-        row = (inverse @ cross[..., None])[..., 0]
-        mean = f.mean_function(z).T + (k * tables.weights).sum(-1) + (row * all_noise).sum(-1)
-        variance = jnp.abs(scale[:, 0] - (k * product).sum(-1) - (row**2).sum(-1))
-        new = slot[None, None] - (row[..., None, :] @ inverse)[..., 0, :]
-        new = new / jnp.sqrt(variance + JITTER)[..., None]
-        inverse = inverse + slot[None, None, :, None] * new[..., None, :]
-        visited = visited + slot[None, None] * z.T[..., None]
-        ks = ks + slot[None, None, :, None] * k[..., None, :]
-        x = _advance(mean.T, variance.T, gain, push, noise)
-        return (x, visited, ks, inverse), Path(x, mean.T, variance.T)
-
-    count, width = f.prior.inducing.shape
-    shapes = (width, batch, steps), (size, batch, steps, count), (size, batch, steps, steps)
-    start = (drive.first, *map(jnp.zeros, shapes))
-    path = jax.lax.scan(step, start, (jnp.eye(steps), *drive[1:]))[1]
-    return path._replace(states=jnp.concatenate([drive.first[None], path.states]))
