@@ -19,7 +19,7 @@ def simulate(
     rng: np.random.Generator,
 ) -> tuple[Sequences, Float[np.ndarray, "N T K"]]:
     """Sequences driven by `inputs`, and the states behind them."""
-    general = _as_nonlinear(system) if isinstance(system, LinearSystem) else system
+    general = as_nonlinear(system) if isinstance(system, LinearSystem) else system
     count, steps = inputs.shape[:2]
     states = np.empty((count, steps, len(general.initial_mean)))
     states[:, 0] = general.initial_mean + _normal(general.initial_cov, (count,), rng)
@@ -39,7 +39,7 @@ def _normal(
     return rng.standard_normal((*shape, len(cov))) @ root
 
 
-def _as_nonlinear(system: LinearSystem) -> NonlinearSystem:
+def as_nonlinear(system: LinearSystem) -> NonlinearSystem:
     emission = system.emission
     return NonlinearSystem(
         system.initial_mean,
@@ -92,7 +92,7 @@ def roll(states: Float[np.ndarray, "*batch 2"]) -> Float[np.ndarray, "*batch 3"]
 
 def swiss_roll(rng: np.random.Generator) -> NonlinearSystem:
     """Rotating dynamics in two dimensions, seen through the roll."""
-    plane = _as_nonlinear(rotating(2, 3, rng))
+    plane = as_nonlinear(rotating(2, 3, rng))
     return NonlinearSystem(
         plane.initial_mean,
         plane.initial_cov,

@@ -29,11 +29,11 @@ def leading_components(
 
 
 def regress(
-    features: Float[np.ndarray, "n F"], targets: Float[np.ndarray, "n P"]
+    features: Float[np.ndarray, "n F"], targets: Float[np.ndarray, "n P"], ridge: float = _RIDGE
 ) -> tuple[Float[np.ndarray, "P F+1"], Float[np.ndarray, "n P"]]:
-    """Least-squares weights, the intercept last, and the residuals."""
+    """Least-squares weights, the intercept last, and the residuals. `ridge` is for one row."""
     design = np.column_stack([features, np.ones(len(features))])
-    gram = design.T @ design + _RIDGE * (len(design) + 1) * np.eye(design.shape[1])
+    gram = design.T @ design + ridge * (len(design) + 1) * np.eye(design.shape[1])
     weights = np.linalg.solve(gram, design.T @ targets)
     return weights.T, targets - design @ weights
 

@@ -21,7 +21,7 @@ from latentbench.models.neural.fitted import FittedAmortised
 from latentbench.models.neural.frames import Preprocessing
 from latentbench.models.neural.layers import BidirectionalGRU, TemporalConvolutions, Triangle
 from latentbench.models.neural.prior import Prior
-from latentbench.models.neural.start import align, regressed
+from latentbench.models.neural.start import align, carried, regressed
 from latentbench.models.rp_lds import free_energy
 from latentbench.models.svae import SVAE
 from latentbench.models.windows import hold_out
@@ -257,10 +257,13 @@ def test_affine_networks_start_by_passing_ten_latents_through(model):
     data, settings = Sequences(states @ rng.normal(size=(10, 20))), model(network="affine")
     problem = Problem(data, None, 10)
     batches = Batches.plan(Preprocessing.fit(data, False).apply(data), rng, batch=10, window=60)
-    encoder, _, guesses = align(settings.encoder(problem, rng), batches, 10, carry=True)
     batch = batches.first()
+    encoder = settings.encoder(problem, rng)
+    linear = carried(encoder, batch, 10)
+    assert (linear is None) == (model is SVAE)
+    encoder, _, guesses = align(linear or encoder, batches, 10, keep_span=linear is not None)
     np.testing.assert_allclose(encoder.guess(batch)[..., :10], guesses, atol=1e-4)
-    drawn = regressed(settings.decoder(problem, rng), guesses, batches)(guesses)
+    drawn = regressed(settings.decoder(problem, rng), guesses, batch)(guesses)
     assert np.mean((drawn - batch.values) ** 2) < 0.01
 
 

@@ -8,7 +8,8 @@ import scipy.linalg
 from latentbench import Emission, NotApplicable, Problem, Sequences
 from latentbench.benchmarks.cartpole import Cartpole
 from latentbench.benchmarks.swiss_roll import SwissRoll
-from latentbench.contract import LinearSystem, NonlinearSystem
+from latentbench.contract import LinearSystem
+from latentbench.data.systems import as_nonlinear
 from latentbench.models.oracle import Oracle
 
 KEY = jax.random.key(0)
@@ -23,18 +24,6 @@ LINEAR = LinearSystem(
         np.array([0.4, 0.9, 0.2]),
     ),
 )
-
-
-def as_nonlinear(system):
-    seen = system.emission
-    return NonlinearSystem(
-        system.initial_mean,
-        system.initial_cov,
-        lambda x, u: x @ system.matrix.T,
-        system.process_cov,
-        lambda x: x @ seen.matrix.T + seen.offset,
-        seen.variance,
-    )
 
 
 def oracle(system, data, **settings):

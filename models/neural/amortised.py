@@ -26,7 +26,7 @@ from latentbench.models.neural.parts import (
     FactorEncoder,
 )
 from latentbench.models.neural.prior import Prior
-from latentbench.models.neural.start import align, regressed
+from latentbench.models.neural.start import align, carried, regressed
 from latentbench.models.training import Clock
 from latentbench.models.windows import hold_out
 
@@ -147,6 +147,21 @@ class Amortised(abc.ABC):
     def _hidden(self) -> list[int]:
         return [] if self.network == "affine" else [self.width] * self.depth
 
+    def _started(
+        self, encoder: Encoder, decoder: Decoder | None, data: Batches, problem: Problem
+    ) -> tuple[Encoder, Decoder | None, Float[np.ndarray, "K K"]]:
+        """The networks and the A from which training starts."""
+        # Deeper networks that start at the linear solution stay there, even on a curved manifold.
+        if self.network != "affine" or is_video(problem):
+            encoder, matrix, _ = align(encoder, data, problem.latent_dim)
+            return encoder, decoder, matrix
+        batch = data.first()
+        linear = carried(encoder, batch, problem.latent_dim)
+        encoder, matrix, guesses = align(
+            linear or encoder, data, problem.latent_dim, keep_span=linear is not None
+        )
+        return encoder, decoder and regressed(decoder, guesses, batch), matrix
+
     def maximise(
         self,
         bound: Bound,
@@ -176,11 +191,7 @@ class Amortised(abc.ABC):
             def validate(parameters: Any) -> float:
                 return float(_mean_loss(Loss(bound), parameters, held_out, key))
 
-        # Deeper networks that start at the linear solution stay there, even on a curved manifold.
-        linear = self.network == "affine" and not is_video(problem)
-        encoder, matrix, guesses = align(encoder, data, problem.latent_dim, carry=linear)
-        if linear and decoder is not None:
-            decoder = regressed(decoder, guesses, data)
+        encoder, decoder, matrix = self._started(encoder, decoder, data, problem)
         prior = Prior.start(matrix, frames.inputs.shape[-1], self.prior == "stationary")
         best = training.train(
             Loss(bound),

@@ -70,15 +70,14 @@ class Batches(eqx.Module):
 
     def take(self, index: Int[Array, ""] | int, series: PyTree) -> PyTree:
         """Batch `index` of any arrays whose first axes are time and sequence."""
-        steps = self.starts[index % PLANNED][None] + jnp.arange(self.window)[:, None]
+        steps = self.starts[index % PLANNED][None] + np.arange(self.window)[:, None]
         rows = self.rows[index % PLANNED][None]
         return jax.tree.map(lambda a: a[steps, rows], series)
 
     def first(self) -> Frames:
         """Batch 0 as it is, in NumPy."""
-        starts, rows, frames = jax.device_get((self.starts, self.rows, self.frames))
-        steps = starts[:1] + np.arange(self.window)[:, None]
-        return jax.tree.map(lambda a: a[steps, rows[:1]], frames)
+        host = jax.device_get(self)
+        return host.take(0, host.frames)
 
     def draw(
         self, index: Int[Array, ""] | int, masking: Bool[Array, ""] | bool

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from latentbench.models.neural import fourier
 from latentbench.models.neural.layers import MLP, BidirectionalGRU, Dense, TemporalConvolutions
 
 #: The map from a layer's inputs to the K numbers that it carries.
@@ -56,7 +57,7 @@ def through_time(network: OverTime, reading: Reading) -> tuple[OverTime, Reading
         return _through_gru(network, reading)
     layers, kernel = [], len(network.layers[1].weight) // len(network.layers[0].bias)
     for layer in network.layers:
-        before_centre = (kernel - 1) // 2 * len(layer.weight) // kernel
+        before_centre = fourier.centre(kernel) * len(layer.weight) // kernel
         layer, reading = _paired(layer, np.pad(reading, ((before_centre, 0), (0, 0))))
         layers.append(layer)
     carrying = tuple(layers), _into(network.read_out, reading)

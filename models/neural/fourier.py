@@ -9,11 +9,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 
+def centre(kernel: int) -> int:
+    """The tap that reads the present step."""
+    return (kernel - 1) // 2
+
+
 def convolve(x: Float[Array, "T N C"], weight: Float[Array, "kernel C O"]) -> Float[Array, "T N O"]:
-    """y_t = Σ_k x_{t + k − (kernel − 1) // 2} weight_k, with zeros beyond both ends."""
+    """y_t = Σ_k x_{t + k − centre} weight_k, with zeros beyond both ends."""
     (steps, count, channels), kernel = x.shape, len(weight)
     hop = 2 * kernel + 3
-    size, blocks, lead = hop + kernel - 1, -(-steps // hop), (kernel - 1) // 2
+    size, blocks, lead = hop + kernel - 1, -(-steps // hop), centre(kernel)
     x = jnp.pad(x, ((lead, (blocks + 1) * hop - steps - lead), (0, 0), (0, 0)))
     x = x.reshape(blocks + 1, hop, count, channels).swapaxes(0, 1)
     x = jnp.concatenate([x[:, :-1], x[: kernel - 1, 1:]])

@@ -52,10 +52,12 @@ class Preprocessing:
         scaled = self.scaling.apply(data)
         observed = ~np.isnan(scaled.observations)
         shown = observed.any(-1)
-        values = filled(scaled).astype(np.float32) * shown[..., None]
+        whole_frames = (observed == shown[..., None]).all()
+        values = np.where(shown[..., None], scaled.flat if whole_frames else filled(scaled), 0)
+        values = values.astype(np.float32)
         if self.whiten is not None:
             values = values @ self.whiten
-        if self.whiten is not None or (observed == shown[..., None]).all():
+        if self.whiten is not None or whole_frames:
             observed = shown[..., None]
         return jax.tree.map(
             time_first, Frames._make((values, observed, shown, data.within, scaled.inputs))

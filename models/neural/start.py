@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from latentbench.models import subspace
 from latentbench.models.neural.batches import Batches
 from latentbench.models.neural.carrying import with_columns
 from latentbench.models.neural.frames import Frames
@@ -54,23 +55,25 @@ def _predictable(
     return directions @ axes / np.sqrt(variances + _RIDGE * variances.max() + 1e-12)
 
 
+def carried(encoder: Encoder, batch: Frames, size: int) -> Encoder | None:
+    """The encoder, guessing z as the frame's most predictable directions, if it has the room."""
+    reading = _predictable(*_successive(batch.values, batch), size)
+    return None if reading is None or len(reading) < size else encoder.carrying(reading)
+
+
 def align(
-    encoder: Encoder, data: Batches, size: int, *, carry: bool = False
+    encoder: Encoder, data: Batches, size: int, *, keep_span: bool = False
 ) -> tuple[Encoder, Float[np.ndarray, "K K"], Float[np.ndarray, "T N K"]]:
     """The encoder, set to guess z as its most predictable features; an A to match; and its guesses.
 
-    With `carry` the features are linear in the frame, if the encoder has room to carry them.
+    With `keep_span` the features are its present guesses, and otherwise its last hidden layer.
     """
-    batch = data.first()
-    reading = _predictable(*_successive(batch.values, batch), size) if carry else None
-    carrying = None if reading is None or len(reading) < size else encoder.carrying(reading)
-    encoder = encoder if carrying is None else carrying
     layer = encoder.guess_layer()
     weight, bias = np.array(layer.weight), np.array(layer.bias)
     exposed = _guessing(encoder, np.eye(len(weight)), np.zeros(len(weight)))
-    basis = np.eye(len(weight)) if carrying is None else weight[:, :size].copy()
+    basis = weight[:, :size].copy() if keep_span else np.eye(len(weight))
     hidden = np.asarray(_first_guesses(exposed, data))
-    before, after = _successive(hidden @ basis, batch)
+    before, after = _successive(hidden @ basis, data.first())
     if (whiten := _predictable(before, after, size)) is None:
         return encoder, _PERSISTENCE * np.eye(size), hidden @ weight[:, :size] + bias[:size]
 
@@ -86,17 +89,14 @@ def align(
     return _guessing(encoder, weight, bias), matrix, hidden @ weight[:, :size] + bias[:size]
 
 
-def regressed(decoder: Decoder, guesses: Float[np.ndarray, "T N K"], data: Batches) -> Decoder:
+def regressed(decoder: Decoder, guesses: Float[np.ndarray, "T N K"], batch: Frames) -> Decoder:
     """An affine decoder, with its weights and its noise fitted to the encoder's guesses."""
     assert isinstance(decoder.network, MLP)
-    batch = data.first()
     shown = np.broadcast_to(batch.shown, guesses.shape[:2])
-    features, targets = guesses[shown], batch.values[shown].astype(float)
-    design = np.column_stack([features, np.ones(len(features))])
-    gram = design.T @ design + _BLUR * (len(design) + 1) * np.eye(design.shape[1])
-    weights = np.linalg.solve(gram, design.T @ targets)
-    variance = np.sum((targets - design @ weights) ** 2, axis=0) / (len(design) + 1)
-    variance += _BLUR * np.sum(weights[:-1] ** 2, axis=0) + _RIDGE
-    read_out = with_columns(decoder.network.read_out, np.s_[:], weights[:-1], weights[-1])
+    weights, errors = subspace.regress(guesses[shown], batch.values[shown].astype(float), _BLUR)
+    slopes, intercept = weights[:, :-1].T, weights[:, -1]
+    variance = np.sum(errors**2, axis=0) / (len(errors) + 1)
+    variance += _BLUR * np.sum(slopes**2, axis=0) + _RIDGE
+    read_out = with_columns(decoder.network.read_out, np.s_[:], slopes, intercept)
     log_scale = jax.device_put(np.log(variance).astype(np.float32) / 2)
     return Decoder(eqx.tree_at(lambda old: old.layers, decoder.network, (read_out,)), log_scale)
