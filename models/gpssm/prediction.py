@@ -27,13 +27,10 @@ from latentbench.models.gpssm.families import (
 from latentbench.models.gpssm.process import SparseGP
 from latentbench.models.linear_gaussian import time_first
 from latentbench.models.scaling import Scaling
+from latentbench.models.tails import with_tails
 
 #: The filter is compiled for this many steps of one sequence, and so serves data of any shape.
 _BLOCK = 50
-#: The least share of a forecast's variance that lies within its components.
-_LEAST_WITHIN = 0.25
-#: The nats that a forecast of one output may lose to still wider components.
-_TOLERANCE = 0.005
 
 
 def as_batch(data: Sequences) -> Batch:
@@ -193,30 +190,10 @@ def _forecast(
         return at.mean + jnp.sqrt(variance) * terms[1], (at.mean, variance)
 
     mean, variance = (a.swapaxes(0, 1) for a in jax.lax.scan(step, first, (inputs, noise[1:]))[1])
-    return _blended(
+    return with_tails(
         mean @ noises.matrix.T + noises.offset[None, None],
         variance @ noises.matrix.T**2 + jnp.exp(noises.log_observation)[None, None],
     )
-
-
-def _blended(mean: Float[Array, "S H P"], variance: Float[Array, "S H P"]) -> tuple[Array, Array]:
-    """Wider components nearer the centre, with the mixture's mean and variance kept (West 1993).
-
-    A finite mixture of narrow components has no tails beyond its farthest trajectory.
-    """
-    centre, between = mean.mean(axis=0, keepdims=True), mean.var(axis=0, keepdims=True)
-    within = variance.mean(axis=0, keepdims=True)
-    share: Array | float = _LEAST_WITHIN
-    # Several outputs would lose their correlation, which only the components' means express.
-    if mean.shape[-1] == 1:
-        scores = (mean - centre) * jax.lax.rsqrt(between + 1e-12 * within)
-        skew, kurtosis = ((scores**power).mean(axis=0, keepdims=True) for power in (3, 4))
-        # The means' divergence from a Gaussian, of which a share s loses about (1.5 s)².
-        divergence = skew**2 / 12 + (kurtosis - 3) ** 2 / 48
-        share = jnp.clip(jnp.sqrt(_TOLERANCE / divergence) / 1.5, _LEAST_WITHIN, 1)
-    moved = jnp.clip(share * (between + within) - within, 0, between)
-    kept = jnp.where(moved > 0, 1 - moved / between, 1)
-    return centre + jnp.sqrt(kept) * (mean - centre), variance + moved
 
 
 @jax.jit

@@ -111,7 +111,9 @@ class Amortised(abc.ABC):
         """The paper's two rates, and further choices that are open to all five models."""
         rates = {"base_rate": (1e-3, 1e-2), "prior_rate": (1e-3, 1e-2)}
         aids = {"whiten": (False, True), "input_noise": (0.0, 1.0), "weight_decay": (0.0, 0.5)}
-        return rates | ({"prior": ("general", "stationary"), **aids} if is_video(problem) else {})
+        if is_video(problem):
+            return rates | aids | {"prior": ("general", "stationary")}
+        return rates | {"network": ("affine", "mlp")}
 
     def frame_network(
         self, problem: Problem, outputs: int, rng: np.random.Generator, gain: float

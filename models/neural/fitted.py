@@ -17,6 +17,7 @@ from latentbench.models.linear_gaussian import as_latents, time_first
 from latentbench.models.neural.frames import Frames, Preprocessing
 from latentbench.models.neural.parts import Decoder, Encoder
 from latentbench.models.neural.prior import Prior
+from latentbench.models.tails import with_tails
 
 #: The most frames from which the forecasts' noise is estimated.
 _NOISE_FRAMES = 4000
@@ -103,7 +104,9 @@ class FittedAmortised:
             self.prior, self.decoder, self._smoothed(past), lengths, future, samples, key
         )
         scaled = self.preprocessing.unwhiten(np.asarray(mean))
-        return self.preprocessing.scaling.forecast(scaled, self.noise[None, None, None])
+        return self.preprocessing.scaling.forecast(
+            *with_tails(scaled, self.noise[None, None, None])
+        )
 
     def _smoothed(self, data: Sequences) -> Marginals:
         return smoothed(self.prior, self.encoder, self.preprocessing.apply(data))
