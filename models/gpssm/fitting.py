@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from latentbench.contract import Emission, Problem, Sequences, numpy_rng
+from latentbench.contract import Emission, Problem, Sequences, numpy_rng, silent
 from latentbench.errors import UsageError
 from latentbench.models import subspace, training
 from latentbench.models.gpssm import kernel_guess, starts
@@ -51,7 +51,6 @@ _BENDS_MUST_GAIN = 0.05
 _LAPSE, _COLLAPSE = 0.1, 1.0
 #: The collapses that one phase may recover from.
 _SETBACKS = 4
-_NO_TREND = Trend._make(map(np.array, (np.inf, 0.0)))
 
 Schedule = Callable[[float], np.ndarray]
 
@@ -100,6 +99,7 @@ class _Run:
         )
         first = learns_first_state(data, size, settings.window)
         self.step = Step(settings.family, trajectories, count, first)
+        self.no_trend = Trend.start(full_batch=count == len(windows))
 
     def search(self, known: Emission | None) -> State:
         """Try each start, train the better, and keep its bends only if they pay."""
@@ -116,10 +116,29 @@ class _Run:
         state = self.train(straight, trial // 2, training.warm_up)
         rival = self.begin(starts.from_outputs(self.data, size, mean_function, None))
         rival = self.train(rival, int(_OUTPUTS_TRIAL * self.total), training.warm_up)
-        if rival.trend.level < state.trend.level - _LEAD * self.has_hidden_states:
+        if self.loss(rival) < self.loss(state) - _LEAD * self.has_hidden_states:
             state = rival
         state = self.finish(state)
-        return state if state.trend.level < straight.trend.level - _BENDS_MUST_GAIN else straight
+        return state if self.loss(state) < self.loss(straight) - _BENDS_MUST_GAIN else straight
+
+    def loss(self, state: State) -> float:
+        """On the same batches for every state: batches can differ far more than states do."""
+        if not self.no_trend.wait:
+            return float(state.trend.level)
+        still = training.warm_up(0.0)
+        rules = dict.fromkeys(state.adam.parameters, Rule(still))
+        try:
+            replayed, _ = training.iterate(
+                self.step,
+                state._replace(adam=Adam.start(state.adam.parameters, rules), trend=self.no_trend),
+                Data(self.batch, still, np.array(1)),
+                steps=int(self.no_trend.wait),
+                key=self.key,
+                progress=silent,
+            )
+        except FloatingPointError:
+            return np.inf
+        return float(replayed.trend.level)
 
     def finish(self, state: State) -> State:
         anneal, steps = self.settings.anneal, self.total - self.done
@@ -129,6 +148,7 @@ class _Run:
                 state = self.with_new_inducing(state)
             if annealing := anneal < 1 and left < phases:
                 state = _with_less_noise(state, anneal ** (1 / (phases - 1)))
+                state = state._replace(trend=self.no_trend)  # The loss may now rise.
             schedule = training.plateau if left == 1 else training.warm_up
             steps = (self.total - self.done) // left
             state = self.train(state, steps, schedule, held="process" if annealing else "")
@@ -173,7 +193,9 @@ class _Run:
 
         def check(state: State) -> float:
             nonlocal best, sound
-            level, (lowest, deviation) = float(state.trend.level), map(float, best.trend)
+            level, (lowest, deviation, wait) = float(state.trend.level), map(float, best.trend)
+            if wait:
+                lowest, deviation = np.inf, 0
             if not level < lowest + _COLLAPSE + 5 * deviation:
                 raise _Collapse(best)
             if level < lowest + _LAPSE + 3 * deviation:
@@ -231,7 +253,7 @@ class _Run:
         metric = Metric._make((curvature, gp.root, np.eye(learned)))
         visited = Visited._make((copies, np.zeros_like(states[1:])))
         adam, initial = Adam.start(parameters, {}), _anywhere(points[:, :size])
-        return State._make((adam, gp, initial, metric, visited, _NO_TREND))
+        return State._make((adam, gp, initial, metric, visited, self.no_trend))
 
     def visited_points(self, state: State) -> Float[np.ndarray, "n E"]:
         """The states and inputs from which one trajectory of each window steps."""
@@ -247,12 +269,12 @@ class _Run:
 
 
 def _with_less_noise(state: State, share: float) -> State:
-    """Q times `share`, with the kernels' variances as they were. The loss may now rise."""
+    """Q times `share`, with the kernels' variances as they were."""
     parameters = state.adam.parameters
     (log_excess, log_lengthscale), log_process = parameters["kernels"], parameters["process"]
     kernels = np.logaddexp(log_excess, log_process + np.log1p(-share)), log_lengthscale
     parameters = parameters | {"kernels": kernels, "process": log_process + np.log(share)}
-    return state._replace(adam=Adam.start(parameters, {}), trend=_NO_TREND)
+    return state._replace(adam=Adam.start(parameters, {}))
 
 
 _parts = jax.jit(assemble, static_argnums=0)

@@ -103,19 +103,18 @@ def _backward(kernel: str, kept: tuple, of_path: Path) -> tuple[_Process, Drive]
         # The point at t is in both a row and a column of Σ.
         weights = of_earlier + of_later + 2 * (time == t) * of_variance[None]
         of_shrunk = -jnp.sum(weights[..., None] * points.k, axis=0)
-        pull_back = jax.vjp(lambda *a: _at(kernel, *a, points.z), process, points.z[:, t].T)[1]
+        at = functools.partial(_at, kernel, others=points.z)
+        pull_back = jax.vjp(at, process, points.z[:, t].T)[1]
         of_now, of_z = pull_back((of_mean, weights, jnp.zeros_like(of_shrunk), of_shrunk))
         of_process = jax.tree.map(jnp.add, of_process, of_now)
         carry = own.states + of_z[:, :size], of_cross.at[t].set(of_earlier), of_process
         return carry, (of_mean, of_z[:, size:], *of_drive)
 
     own = of_path._replace(states=of_path.states[:-1])
-    (of_first, _, (of_tables, of_precision)), (of_mean, *of_drive, of_noise) = jax.lax.scan(
-        step,
-        (of_path.states[-1], *jax.tree.map(jnp.zeros_like, (inverse, process))),
-        (jnp.arange(steps), own, path.mean, path.variance, *drive[2:]),
-        reverse=True,
-    )
+    start: tuple = (of_path.states[-1], *jax.tree.map(jnp.zeros_like, (inverse, process)))
+    terms = jnp.arange(steps), own, path.mean, path.variance, *drive[2:]
+    end, (of_mean, *of_drive, of_noise) = jax.lax.scan(step, start, terms, reverse=True)
+    of_first, _, (of_tables, of_precision) = end
     # What belongs to a pair of points, and to neither alone, was counted at both.
     of_tables = of_tables._replace(
         variance=of_tables.variance / 2, shrinkage=of_tables.shrinkage / 2

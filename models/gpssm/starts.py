@@ -11,7 +11,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
-from latentbench.contract import Emission, Sequences
+from latentbench.contract import Emission, Sequences, silent
 from latentbench.models import subspace
 from latentbench.models.gpssm.families import Noises
 from latentbench.models.identification import identify
@@ -38,7 +38,7 @@ class Start(NamedTuple):
 def from_linear_model(data: Sequences, size: int, budget: float, mean_function: str) -> Start:
     """The `linear-ssm` fit, in the coordinates where the states are white and Q is diagonal."""
     steps = steps_for(_LINEAR_STEPS, budget)
-    model, states, spread = identify(data, size, steps, lambda *_, **__: None)
+    model, states, spread = identify(data, size, steps, silent)
     dynamics, centre = model.dynamics, states[data.within].mean(axis=0)
     process, basis = scipy.linalg.eigh(dynamics.cov, spread)
     states, back = (states - centre) @ basis, np.linalg.inv(basis.T)

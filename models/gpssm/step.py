@@ -31,6 +31,8 @@ from latentbench.models.training import Adam, Clock
 _DAMPING = 0.01
 #: And by this precision on the change of f at each visited point, where no data restrain it.
 _PROXIMITY = 10.0
+#: The steps over which the loss is averaged.
+_MEMORY = 10
 
 
 class Metric(NamedTuple):
@@ -48,14 +50,23 @@ class Trend(NamedTuple):
 
     level: Float[Array, ""]
     deviation: Float[Array, ""]
+    #: The steps still needed to learn how much the loss differs from batch to batch.
+    wait: Int[Array, ""]
+
+    @classmethod
+    def start(cls, *, full_batch: bool) -> "Trend":
+        return cls._make(map(np.array, (np.inf, 0.0, 0 if full_batch else _MEMORY)))
 
     def ceiling(self) -> Float[Array, ""]:
         """The highest loss that is no outlier."""
-        return self.level + 0.5 + 5 * self.deviation
+        return jnp.where(self.wait > 0, jnp.inf, self.level + 0.5 + 5 * self.deviation)
 
     def after(self, loss: Float[Array, ""]) -> "Trend":
         level = jnp.where(jnp.isinf(self.level), loss, self.level)
-        return Trend(0.9 * level + 0.1 * loss, 0.9 * self.deviation + 0.1 * jnp.abs(loss - level))
+        # While it waits, the means are plain ones.
+        rate = 1 / jnp.minimum(_MEMORY + 1 - self.wait, _MEMORY)
+        deviation = self.deviation + rate * (jnp.abs(loss - level) - self.deviation)
+        return Trend(level + rate * (loss - level), deviation, jnp.maximum(self.wait - 1, 0))
 
 
 class State(NamedTuple):

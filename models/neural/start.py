@@ -93,7 +93,9 @@ def regressed(decoder: Decoder, guesses: Float[np.ndarray, "T N K"], batch: Fram
     """An affine decoder, with its weights and its noise fitted to the encoder's guesses."""
     assert isinstance(decoder.network, MLP)
     shown = np.broadcast_to(batch.shown, guesses.shape[:2])
-    weights, errors = subspace.regress(guesses[shown], batch.values[shown].astype(float), _BLUR)
+    weights, errors = subspace.regress(
+        guesses[shown], np.asarray(batch.values[shown], float), _BLUR
+    )
     slopes, intercept = weights[:, :-1].T, weights[:, -1]
     variance = np.sum(errors**2, axis=0) / (len(errors) + 1)
     variance += _BLUR * np.sum(slopes**2, axis=0) + _RIDGE
