@@ -98,11 +98,11 @@ def test_batches_that_differ_widely_are_not_taken_for_a_collapse():
     rng, states = np.random.default_rng(3), np.zeros((12, 30, 1))
     for t in range(29):
         states[:, t + 1] = 0.9 * states[:, t] + 0.4 * rng.normal(size=(12, 1))
-    noise = np.geomspace(0.05, 1, 12)[:, None, None] * rng.normal(size=(12, 30, 100))
-    data = Sequences(states + noise)
-    fitted = VCDT(batch=30, steps=100).fit(Problem(data, None, 1), key=KEY)
-    found = fitted.smooth(data, key=KEY).mean
-    assert abs(np.corrcoef(found.ravel(), states.ravel())[0, 1]) > 0.99
+    noise = np.linspace(0.05, 1, 12)[:, None, None] * rng.normal(size=(12, 30, 100))
+    data, model = Sequences(states + noise), VCDT(batch=30, steps=300, start="outputs")
+    for key in map(jax.random.key, range(3)):
+        found = model.fit(Problem(data, None, 1), key=key).smooth(data, key=key).mean
+        assert abs(np.corrcoef(found.ravel(), states.ravel())[0, 1]) > 0.99
 
 
 def driven(seed, count=6, steps=150):

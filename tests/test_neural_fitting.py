@@ -25,6 +25,8 @@ def test_a_long_nearly_noiseless_series_is_followed_at_any_scale(model):
         assert np.linalg.eigvalsh(latents.cov).min() > 0
         assert residual.max() < 0.01
         np.testing.assert_allclose(forecast.mean.mean(0) / scale, SERIES[:, 5000:5003], atol=0.35)
+        # Components as narrow as this noise would leave the mixture with no tails.
+        assert (forecast.variance.mean(0) > 0.33 * forecast.mean.var(0)).all()
 
 
 def test_a_short_series_with_no_validation_data_is_not_overfitted():

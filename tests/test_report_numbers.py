@@ -11,7 +11,15 @@ from scipy import stats
 
 from latentbench import registry
 from latentbench.errors import UsageError
-from latentbench.report import frames, results, scores_frame, statistics, tables, verdicts
+from latentbench.report import (
+    frames,
+    results,
+    score_plots,
+    scores_frame,
+    statistics,
+    tables,
+    verdicts,
+)
 from latentbench.report.formats import rounded
 from latentbench.report.results import Estimate
 
@@ -246,3 +254,17 @@ def test_numbers_have_the_digits_that_their_error_supports(mean, se, text):
 def test_rounding_moves_a_mean_by_less_than_its_error_or_a_hundredth(mean, se):
     shown = float(rounded(Estimate(mean, se, 3)).split()[0])
     assert abs(shown - mean) <= max(se, abs(mean) / 100)
+
+
+def test_the_matrix_shades_by_score_and_not_by_rank():
+    def shaded(metric, **means):
+        records = []
+        for model, mean in means.items():
+            role = "floor" if "floor" in model else "model"
+            records += row("t", model, role=role, **{metric: [mean]})
+        (section,) = results.sections(results.merge({"own": records}), {})
+        return {entry.model: shade for entry, shade in score_plots.shades(section).items()}
+
+    assert shaded("r2", a=0.01, b=-0.2, floor=0.0) == {"a": 0.01, "b": 0, "floor": 0}
+    found = shaded("nlpp", a=1.0, b=2.5, wild=90.0, floor=3.0, good_floor=2.0)
+    assert found == {"a": 1, "b": 0.25, "wild": 0, "floor": 0, "good_floor": 0.5}

@@ -70,7 +70,10 @@ def draw_all(sections: Sequence[Section], ranking: pd.DataFrame, *, public: bool
 
 def _overview(sections: Sequence[Section], ranking: pd.DataFrame) -> Iterator[Plan]:
     if len(sections) > 1:
-        caption = "The mean of each task's headline metric. Darker is a better rank within a task."
+        caption = (
+            "The mean of each task's headline metric. Darker is better: R² is shaded from 0 to 1, "
+            "and any other score from the worst floor's to the best."
+        )
         yield Plan(None, "matrix", caption, partial(score_plots.matrix, sections=sections))
     if len(ranking) > 1:
         draw = partial(score_plots.ranks, ranking=ranking, sections=sections)

@@ -85,21 +85,44 @@ def dots(canvas: Canvas, panels: Sequence[Panel], span: Sequence[float] = ()) ->
         stretch_wide_range(canvas, axes, "x", spread, metric)
 
 
+def shades(section: Section) -> dict[Entry, float]:
+    """From 0, for an R² of 0 or else for the worst floor's score, to 1 for the best score.
+
+    Ranks would shade a tie, or a task that nobody solves, as if it were a contest.
+    """
+    metric = section.headline
+    losses = {entry: entry.loss(metric) for entry in section.entries if entry.values(metric)}
+    floors = [loss for entry, loss in losses.items() if entry.role == "floor"]
+    worst, best = max(floors or losses.values(), default=0), min(losses.values(), default=0)
+    if metric.startswith("r2"):
+        worst, best = 0, -1
+    return {
+        entry: float(np.clip((worst - loss) / ((worst - best) or 1), 0, 1))
+        for entry, loss in losses.items()
+    }
+
+
+def _brief(canvas: Canvas, entry: Entry, metric: str) -> str:
+    """The mean, to the digits that its error supports but no more than three, and its marks."""
+    estimate, note = entry.estimate(metric), canvas.note(entry, metric)
+    if not estimate.n:
+        return "n/a" if entry.absence(metric)[0] == "not-applicable" else note
+    mean = min((rounded(e).split()[0] for e in (estimate, estimate._replace(se=np.nan))), key=len)
+    return f"{mean}\n{note}" if len(note) > 1 else f"{mean}{note}"
+
+
 def matrix(canvas: Canvas, sections: Sequence[Section]) -> None:
-    """The headline scores, shaded by their rank within each task."""
+    """The headline scores, shaded."""
     sections = sections[:MAX_TASKS]
     rows = dict(list(tables.rows_of(sections).items())[:MAX_ROWS])
-    losses = np.full((len(rows), len(sections)), np.nan)
-    texts = np.full(losses.shape, "", dtype=object)
-    for i, by_task in enumerate(rows.values()):
-        for j, section in enumerate(sections):
+    shade = np.full((len(rows), len(sections)), np.nan)
+    texts = np.full(shade.shape, "", dtype=object)
+    for j, section in enumerate(sections):
+        by_entry = shades(section)
+        for i, by_task in enumerate(rows.values()):
             if entry := by_task.get(section.name):
-                estimate = entry.estimate(section.headline)
-                # The digits that the error supports, but no more than three.
-                both = (estimate, estimate._replace(se=np.nan))
-                mean = min((rounded(e).split()[0] for e in both), key=len) if estimate.n else ""
-                losses[i, j] = entry.loss(section.headline) if estimate.n else np.nan
-                texts[i, j] = f"{mean}\n{canvas.note(entry, section.headline)}".strip()
+                shade[i, j] = by_entry.get(entry, np.nan)
+                texts[i, j] = _brief(canvas, entry, section.headline)
     titles = [wrap(label) for label in rows]
     columns = [
         "\n".join([*textwrap.wrap(section.name, 11, max_lines=3), wrap(section.headline, 12)])
@@ -109,8 +132,6 @@ def matrix(canvas: Canvas, sections: Sequence[Section]) -> None:
     head = LINE_HEIGHT * max(column.count("\n") + 1 for column in columns)
     size = (cell * len(sections), 0.3 * len(rows))
     (axes,) = canvas.grid(1, 1, panel=size, left=text_width(titles) + 0.2, top=head, bottom=0.1)
-    ranks = pd.DataFrame(losses).rank(ascending=False)
-    shade = ((ranks - 0.5) / ranks.count()).to_numpy()
     colours = seaborn.light_palette("#1B5E9B", as_cmap=True)
     axes.pcolormesh(shade, cmap=colours, vmin=0, vmax=1, edgecolors="white", lw=1)
     for (i, j), text in np.ndenumerate(texts):
@@ -159,11 +180,16 @@ def against_time(canvas: Canvas, sections: Sequence[Section]) -> None:
                 continue
             time = max(entry.estimate("fit_cpu_s").mean, 1e-3)
             axes.plot([time, time], [score - se, score + se], color=canvas.colour(entry))
-            axes.plot(time, score, **canvas.key(entry.label, linestyle="", **canvas.marker(entry)))
-            if note := canvas.note(entry, metric):
+            style = canvas.key(entry.label, linestyle="", **canvas.marker(entry))
+            # Most fits have the mark †, which as text would bury the points.
+            improving = entry.flags["still_improving"]
+            axes.plot(time, score, **style | ({"marker": ">"} if improving else {}))
+            if note := canvas.note(entry, metric).removeprefix("†"):
                 axes.annotate(note, (time, score), (3, 1), textcoords="offset points", size=6)
         axes.set(title=wrap(section.name, 28), xscale="log", xlabel=LABELS["fit_cpu_s"])
         axes.set_ylabel(wrap(LABELS.get(metric, metric), 22))
         axes.margins(0.12)
         canvas.log_ticks(axes.xaxis)
         stretch_wide_range(canvas, axes, "y", scores, metric)
+    if any(e.flags["still_improving"] and e.role == "model" for s in sections for e in timed(s)):
+        canvas.key("any model marked †", linestyle="", marker=">", ms=5, color="0.5")
