@@ -109,7 +109,9 @@ class _Run:
             return self.finish(
                 self.begin(starts.from_outputs(self.data, size, mean_function, known))
             )
-        linear = starts.from_linear_model(self.data, size, self.problem.budget, mean_function)
+        linear = starts.from_linear_model(
+            self.data, size, self.problem.budget, mean_function, self.rng
+        )
         if start == "linear" or trial < _SHORTEST_TRIAL:
             return self.finish(self.begin(linear))
         straight = self.train(self.begin(linear), trial // 2, training.plateau, held="kernels")

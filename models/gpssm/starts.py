@@ -24,6 +24,8 @@ _POLE = 0.85
 _LINEAR_STEPS = 400
 #: Added to each variance, so that none starts where its gradient has vanished.
 _MARGIN = 1e-4
+#: Far below any noise that a model may have, and far above rounding.
+_DITHER = 1e-8
 
 
 class Start(NamedTuple):
@@ -35,10 +37,17 @@ class Start(NamedTuple):
     linear: bool = False
 
 
-def from_linear_model(data: Sequences, size: int, budget: float, mean_function: str) -> Start:
-    """The `linear-ssm` fit, in the coordinates where the states are white and Q is diagonal."""
-    steps = steps_for(_LINEAR_STEPS, budget)
-    model, states, spread = identify(data, size, steps, silent)
+def from_linear_model(
+    data: Sequences, size: int, budget: float, mean_function: str, rng: np.random.Generator
+) -> Start:
+    """The `linear-ssm` fit, in the coordinates where the states are white and Q is diagonal.
+
+    Where the likelihood is flat in Q, rounding decides those coordinates, and they matter to the
+    fit. A dither lets the seed decide instead, so that the spread over seeds shows their effect.
+    """
+    noise = _DITHER * rng.standard_normal(data.observations.shape)
+    dithered = Sequences(data.observations + noise, data.lengths, data.inputs)
+    model, states, spread = identify(dithered, size, steps_for(_LINEAR_STEPS, budget), silent)
     dynamics, centre = model.dynamics, states[data.within].mean(axis=0)
     process, basis = scipy.linalg.eigh(dynamics.cov, spread)
     states, back = (states - centre) @ basis, np.linalg.inv(basis.T)
