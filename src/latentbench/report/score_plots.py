@@ -39,19 +39,25 @@ class Panel(NamedTuple):
     entries: Sequence[Entry]
 
 
-def _rows_grid(canvas: Canvas, titles: Sequence[str], columns: int, width: float) -> list[Axes]:
+def _rows_grid(
+    canvas: Canvas, titles: Sequence[str], columns: int, width: float, right: float = 0.45
+) -> list[Axes]:
     """Panels side by side with a row for each title, the first on top."""
     titles = [wrap(title) for title in titles]
     lines = max(title.count("\n") + 1 for title in titles)
     height = max(0.6, (LINE_HEIGHT * (lines + 1) / 2 + 0.06) * len(titles))
     left = max(0.4, text_width(titles) + 0.2)
-    panels = canvas.grid(1, columns, panel=(width, height), gap=(0.45, 0), left=left, right=0.45)
+    panels = canvas.grid(1, columns, panel=(width, height), gap=(0.45, 0), left=left, right=right)
     for axes in panels:
         axes.set_ylim(len(titles) - 0.5, -0.5)
         axes.set_yticks([])
         axes.hlines(range(len(titles)), 0, 1, "0.92", lw=0.6, transform=axes.get_yaxis_transform())
     panels[0].set_yticks(range(len(titles)), titles)
     return panels
+
+
+def _beside(axes: Axes, row: int, note: str) -> None:
+    axes.text(1.01, row, note, size=7, va="center", transform=axes.get_yaxis_transform())
 
 
 def dots(canvas: Canvas, panels: Sequence[Panel], span: Sequence[float] = ()) -> None:
@@ -74,8 +80,7 @@ def dots(canvas: Canvas, panels: Sequence[Panel], span: Sequence[float] = ()) ->
                 axes.plot([mean - se, mean + se], [row, row], color=colour, lw=1.5)
                 axes.plot(mean, row, **canvas.marker(entry))
                 if note := canvas.note(entry, metric):
-                    edge = axes.get_yaxis_transform()
-                    axes.text(1.01, row, note, size=7, va="center", transform=edge)
+                    _beside(axes, row, note)
                 spread += values
             elif n and entry.role != "model":
                 name = f"{canvas.name(entry, metric)} ({entry.role})"
@@ -146,12 +151,14 @@ def matrix(canvas: Canvas, sections: Sequence[Section]) -> None:
 
 def ranks(canvas: Canvas, ranking: pd.DataFrame, sections: Sequence[Section]) -> None:
     ranking, rows = ranking[:MAX_ROWS], tables.rows_of(sections)
-    (axes,) = _rows_grid(canvas, tables.ranked_titles(ranking, sections), 1, 3.2)
+    (axes,) = _rows_grid(canvas, tables.ranked_titles(ranking, sections), 1, 3.2, right=1.1)
     for place, row in enumerate(ranking.itertuples()):
         entries = list(rows[row.Index].values())
         canvas.explain(entries)
         axes.plot([row.low, row.high], [place, place], color=canvas.colour(entries[0]), lw=1.5)
         axes.plot(row.win_rate, place, **canvas.marker(entries[0]))
+        if row.tasks < (most := ranking.tasks.max()):
+            _beside(axes, place, f"on {row.tasks} of {most} tasks")
     label = "win rate, with its 95% interval" if ranking.low.notna().any() else "win rate"
     axes.set(xlim=(-0.03, 1.03), xticks=[0, 0.5, 1], xlabel=label)
 

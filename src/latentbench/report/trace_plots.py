@@ -118,6 +118,7 @@ def horizon(canvas: Canvas, section: Section) -> None:
         axes.set(xlabel="steps ahead", ylabel=LABELS[metric])
         axes.locator_params("x", integer=True, nbins=5)
         stretch_wide_range(canvas, axes, "y", drawn, metric)
+    error.set_title(wrap(section.name))
     coverage.axhline(0.9, color="0.88", lw=4, zorder=0)
     coverage.set(ylim=(0, 1.03), yticks=[0, 0.5, 0.9])
 
