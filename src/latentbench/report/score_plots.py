@@ -171,15 +171,16 @@ def against_time(canvas: Canvas, sections: Sequence[Section]) -> None:
         found = [e for e in section.ranked(metric) if e.values(metric) and e.values("fit_cpu_s")]
         return sorted(found[:MAX_ROWS], key=section.entries.index)
 
-    sections = [s for s in sections if any(e.role == "model" for e in timed(s))][:MAX_TASKS]
-    if not sections:
+    panels = [(section, timed(section)) for section in sections]
+    panels = [(s, entries) for s, entries in panels if any(e.role == "model" for e in entries)]
+    if not (panels := panels[:MAX_TASKS]):
         return
-    count, columns = len(sections), min(4, len(sections))
+    count, columns = len(panels), min(4, len(panels))
     size = (1.6, 1.2) if count > 2 else (2.8, 2.0)
     grid = canvas.grid(-(-count // columns), columns, panel=size, gap=(0.75, 0.7), count=count)
-    for axes, section in zip(grid, sections, strict=True):
+    for axes, (section, entries) in zip(grid, panels, strict=True):
         metric, scores = section.headline, []
-        for entry in timed(section):
+        for entry in entries:
             score, se, _ = entry.estimate(metric)
             scores.append(score)
             if entry.role != "model":
@@ -198,5 +199,5 @@ def against_time(canvas: Canvas, sections: Sequence[Section]) -> None:
         axes.margins(0.12)
         canvas.log_ticks(axes.xaxis)
         stretch_wide_range(canvas, axes, "y", scores, metric)
-    if any(e.flags["still_improving"] and e.role == "model" for s in sections for e in timed(s)):
+    if any(e.flags["still_improving"] and e.role == "model" for _, own in panels for e in own):
         canvas.key("any model marked †", linestyle="", marker=">", ms=5, color="0.5")
