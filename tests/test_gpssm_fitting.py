@@ -1,5 +1,7 @@
 """GP-SSMs and `linear-ssm` learn simulated systems, whatever the units, and survive odd data."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from latentbench.contract import Emission, NotApplicable, Problem, Sequences
 from latentbench.errors import UsageError
 from latentbench.models import subspace, training
 from latentbench.models.gpssm import VCDT, FactorisedNonlinear
+from latentbench.models.gpssm.step import Trend
 from latentbench.models.linear_ssm import LinearSSM
 
 KEY = jax.random.key(0)
@@ -94,15 +97,35 @@ def test_a_collapse_is_undone_unless_it_keeps_coming_back(collapses, monkeypatch
             model.fit(problem, key=KEY)
 
 
-def test_batches_that_differ_widely_are_not_taken_for_a_collapse():
+def uneven():
+    """One state seen through 100 channels, whose noise differs twentyfold between sequences."""
     rng, states = np.random.default_rng(3), np.zeros((12, 30, 1))
     for t in range(29):
         states[:, t + 1] = 0.9 * states[:, t] + 0.4 * rng.normal(size=(12, 1))
     noise = np.linspace(0.05, 1, 12)[:, None, None] * rng.normal(size=(12, 30, 100))
-    data, model = Sequences(states + noise), VCDT(batch=30, steps=300, start="outputs")
+    return states, Sequences(states + noise)
+
+
+def test_batches_that_differ_widely_are_not_taken_for_a_collapse():
+    (states, data), model = uneven(), VCDT(batch=30, steps=300, start="outputs")
     for key in map(jax.random.key, range(3)):
         found = model.fit(Problem(data, None, 1), key=key).smooth(data, key=key).mean
         assert abs(np.corrcoef(found.ravel(), states.ravel())[0, 1]) > 0.99
+
+
+def test_a_fit_that_diverges_on_its_first_batches_recovers_or_fails():
+    (_, data), bounds = uneven(), []
+    model = VCDT(batch=30, steps=300, start="outputs", learning_rate=30)
+    for key in map(jax.random.key, range(3)):
+        with contextlib.suppress(FloatingPointError):
+            bounds.append(model.fit(Problem(data, None, 1), key=key).bound(data, key=key))
+    # A sound fit has -105 nats a time step.
+    assert min(bounds) / data.within.sum() > -300
+
+
+def test_an_escaped_trajectory_does_not_set_the_usual_loss():
+    trend = Trend.of(np.array([560, 570, 1e36, 580, 590]))
+    assert (trend.level, trend.deviation) == (575, 10)
 
 
 def driven(seed, count=6, steps=150):

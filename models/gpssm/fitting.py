@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from latentbench.contract import Emission, Problem, Sequences, numpy_rng, silent
+from latentbench.contract import Emission, Problem, Sequences, numpy_rng
 from latentbench.errors import UsageError
 from latentbench.models import subspace, training
 from latentbench.models.gpssm import kernel_guess, starts
@@ -18,7 +18,7 @@ from latentbench.models.gpssm.feedback import Curvature, Visited
 from latentbench.models.gpssm.prediction import FittedGPSSM, as_batch
 from latentbench.models.gpssm.process import Affine, SparseGP
 from latentbench.models.gpssm.starts import Start
-from latentbench.models.gpssm.step import Data, Metric, State, Step, Trend, assemble
+from latentbench.models.gpssm.step import MEMORY, Data, Metric, State, Step, Trend, assemble
 from latentbench.models.identification import learns_first_state, require_transitions
 from latentbench.models.scaling import Scaling
 from latentbench.models.training import Adam, Rule
@@ -99,7 +99,7 @@ class _Run:
         )
         first = learns_first_state(data, size, settings.window)
         self.step = Step(settings.family, trajectories, count, first)
-        self.no_trend = Trend.start(full_batch=count == len(windows))
+        self.share = count / len(windows)
 
     def search(self, known: Emission | None) -> State:
         """Try each start, train the better, and keep its bends only if they pay."""
@@ -124,23 +124,31 @@ class _Run:
         return state if self.loss(state) < self.loss(straight) - _BENDS_MUST_GAIN else straight
 
     def loss(self, state: State) -> float:
-        """On the same batches for every state: batches can differ far more than states do."""
-        if not self.no_trend.wait:
-            return float(state.trend.level)
-        still = training.warm_up(0.0)
+        return float((self.afresh(state) if self.share < 1 else state).trend.level)
+
+    def afresh(self, state: State) -> State:
+        """With a trend that owes nothing to earlier steps.
+
+        Batches can differ far more than states do. So with minibatches the trend is measured, on
+        the same batches for every state, by steps that learn nothing.
+        """
+        if self.share == 1:
+            return state._replace(trend=Trend.unknown())
+        still, losses = training.warm_up(0.0), []
         rules = dict.fromkeys(state.adam.parameters, Rule(still))
-        try:
-            replayed, _ = training.iterate(
-                self.step,
-                state._replace(adam=Adam.start(state.adam.parameters, rules), trend=self.no_trend),
-                Data(self.batch, still, np.array(1)),
-                steps=int(self.no_trend.wait),
-                key=self.key,
-                progress=silent,
-            )
-        except FloatingPointError:
-            return np.inf
-        return float(replayed.trend.level)
+
+        def keep(step: int, steps: int, *, train: float | None = None, **_: object) -> None:
+            losses.append(train)
+
+        training.iterate(
+            self.step,
+            state._replace(adam=Adam.start(state.adam.parameters, rules), trend=Trend.lenient()),
+            Data(self.batch, still, np.array(1)),
+            steps=MEMORY,
+            key=self.key,
+            progress=keep,
+        )
+        return state._replace(trend=Trend.of(np.array(losses)))
 
     def finish(self, state: State) -> State:
         anneal, steps = self.settings.anneal, self.total - self.done
@@ -150,7 +158,7 @@ class _Run:
                 state = self.with_new_inducing(state)
             if annealing := anneal < 1 and left < phases:
                 state = _with_less_noise(state, anneal ** (1 / (phases - 1)))
-                state = state._replace(trend=self.no_trend)  # The loss may now rise.
+                state = self.afresh(state)  # The loss may now rise.
             schedule = training.plateau if left == 1 else training.warm_up
             steps = (self.total - self.done) // left
             state = self.train(state, steps, schedule, held="process" if annealing else "")
@@ -173,7 +181,7 @@ class _Run:
         return jax.device_get(state)
 
     def _descend(self, state: State, end: int, schedule: Schedule, pace: float, held: str) -> State:
-        before, share = self.done, self.step.count / len(self.order)
+        before, share = self.done, self.share
         learned = self.problem.emission is None
         # Adam's jitter in each entry of C adds up in the likelihood.
         emission_rate = _EMISSION_RATE * min(
@@ -195,9 +203,7 @@ class _Run:
 
         def check(state: State) -> float:
             nonlocal best, sound
-            level, (lowest, deviation, wait) = float(state.trend.level), map(float, best.trend)
-            if wait:
-                lowest, deviation = np.inf, 0
+            level, (lowest, deviation) = float(state.trend.level), map(float, best.trend)
             if not level < lowest + _COLLAPSE + 5 * deviation:
                 raise _Collapse(best)
             if level < lowest + _LAPSE + 3 * deviation:
@@ -255,7 +261,7 @@ class _Run:
         metric = Metric._make((curvature, gp.root, np.eye(learned)))
         visited = Visited._make((copies, np.zeros_like(states[1:])))
         adam, initial = Adam.start(parameters, {}), _anywhere(points[:, :size])
-        return State._make((adam, gp, initial, metric, visited, self.no_trend))
+        return self.afresh(State._make((adam, gp, initial, metric, visited, Trend.unknown())))
 
     def visited_points(self, state: State) -> Float[np.ndarray, "n E"]:
         """The states and inputs from which one trajectory of each window steps."""

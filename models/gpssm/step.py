@@ -32,7 +32,9 @@ _DAMPING = 0.01
 #: And by this precision on the change of f at each visited point, where no data restrain it.
 _PROXIMITY = 10.0
 #: The steps over which the loss is averaged.
-_MEMORY = 10
+MEMORY = 10
+#: A loss within this many nats a time step of the usual is never an outlier.
+_SLACK = 0.5
 
 
 class Metric(NamedTuple):
@@ -50,23 +52,31 @@ class Trend(NamedTuple):
 
     level: Float[Array, ""]
     deviation: Float[Array, ""]
-    #: The steps still needed to learn how much the loss differs from batch to batch.
-    wait: Int[Array, ""]
 
     @classmethod
-    def start(cls, *, full_batch: bool) -> "Trend":
-        return cls._make(map(np.array, (np.inf, 0.0, 0 if full_batch else _MEMORY)))
+    def unknown(cls) -> "Trend":
+        return cls._make(map(np.array, (np.inf, 0.0)))
+
+    @classmethod
+    def lenient(cls) -> "Trend":
+        """One under which only a loss that overflows is an outlier."""
+        return cls._make(map(np.array, (0.0, 1e100)))
+
+    @classmethod
+    def of(cls, losses: Float[np.ndarray, " n"]) -> "Trend":
+        """That of some batches' losses, without those of escaped trajectories."""
+        above = losses - np.median(losses)
+        usual = losses[above <= _SLACK + 20 * np.median(np.abs(above))]
+        return cls._make(map(np.array, (usual.mean(), np.abs(usual - usual.mean()).mean())))
 
     def ceiling(self) -> Float[Array, ""]:
         """The highest loss that is no outlier."""
-        return jnp.where(self.wait > 0, jnp.inf, self.level + 0.5 + 5 * self.deviation)
+        return self.level + _SLACK + 5 * self.deviation
 
     def after(self, loss: Float[Array, ""]) -> "Trend":
-        level = jnp.where(jnp.isinf(self.level), loss, self.level)
-        # While it waits, the means are plain ones.
-        rate = 1 / jnp.minimum(_MEMORY + 1 - self.wait, _MEMORY)
+        level, rate = jnp.where(jnp.isinf(self.level), loss, self.level), 1 / MEMORY
         deviation = self.deviation + rate * (jnp.abs(loss - level) - self.deviation)
-        return Trend(level + rate * (loss - level), deviation, jnp.maximum(self.wait - 1, 0))
+        return Trend(level + rate * (loss - level), deviation)
 
 
 class State(NamedTuple):
