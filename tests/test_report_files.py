@@ -132,6 +132,26 @@ def test_a_folder_named_published_is_public(tmp_path, monkeypatch):
     assert seen == [False, True]
 
 
+def test_times_from_other_hardware_are_pointed_out(tmp_path, monkeypatch):
+    rings = []
+
+    def note_rings(canvas):
+        lines = [line for axes in canvas.figure.axes for line in axes.lines]
+        rings.extend(line.get_xdata()[0] for line in lines if line.get_mfc() == "none")
+        return {"png": b""}
+
+    monkeypatch.setattr(Canvas, "render", note_rings)
+    records = []
+    for seconds, (model, cpu) in enumerate([("a", "Fast"), ("b", "Slow"), ("c", "Fast")], 1):
+        hardware = {"cpu": cpu, "device": "cpu"}
+        records += row("t", model, rmse=[1], fit_cpu_s=[seconds], hardware=hardware)
+    page = write_report({"mine": records}, tmp_path).read_text()
+    assert rings == [2]
+    assert page.count("b on Slow; the rest on Fast.") >= 2
+    write_report({"mine": records}, tmp_path, models=["a", "c"])
+    assert rings == [2] and "Timed on Fast." in (tmp_path / "tables" / "task-t.md").read_text()
+
+
 def test_published_numbers_stand_beside_ours(tmp_path, no_figures):
     records = row("cartpole", "vcdt", nlpp_paper=[0.5, 0.7], rmse_paper=[2, 3])
     write_report({"mine": records}, tmp_path)

@@ -13,7 +13,7 @@ import pandas as pd
 
 from latentbench.declarations import ScoreFigure
 from latentbench.files import safe_name
-from latentbench.report import score_plots, trace_plots
+from latentbench.report import score_plots, tables, trace_plots
 from latentbench.report.canvas import DPI, STYLE, Canvas, palette
 from latentbench.report.results import TIMINGS, Section
 from latentbench.report.score_plots import Panel
@@ -78,18 +78,8 @@ def _overview(sections: Sequence[Section], ranking: pd.DataFrame) -> Iterator[Pl
     if len(ranking) > 1:
         draw = partial(score_plots.ranks, ranking=ranking, sections=sections)
         yield Plan(None, "ranking", "The ranking over tasks, by win rate.", draw)
-    machines = {
-        ", ".join(value for _, value in sorted(record.hardware.items()))
-        for section in sections
-        for entry in section.entries
-        for record in entry.scored.values()
-    }
-    listed = "; ".join(sorted(machines - {""})) or "not recorded"
-    caption = "Each task's headline metric against the CPU time of a fit. " + (
-        f"The hardware differs between records, so their times don't compare: {listed}."
-        if len(machines) > 1
-        else f"Hardware: {listed}."
-    )
+    hardware = tables.hardware(entry for section in sections for entry in section.entries)
+    caption = f"Each task's headline metric against the CPU time of a fit. {hardware}"
     yield Plan(
         None, "score-against-time", caption, partial(score_plots.against_time, sections=sections)
     )

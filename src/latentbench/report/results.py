@@ -96,6 +96,12 @@ class Entry:
         return {record.seed: record for record in self.records if record.status == "ok"}
 
     @cached_property
+    def hardware(self) -> str:
+        """What its times were taken on."""
+        named = {_machine(record) for record in self.scored.values()}
+        return " and ".join(sorted(named))
+
+    @cached_property
     def asked(self) -> int:
         return max(len(self.records), *(record.seeds for record in self.records))
 
@@ -204,6 +210,20 @@ class Section:
     def in_suite(self, entry: Entry) -> bool:
         task = self.task
         return task is not None and entry.model in (*task.suite_models, *task.variants)
+
+
+def _machine(record: Record) -> str:
+    parts = [part for _, part in sorted(record.hardware.items()) if part != "cpu"]
+    return ", ".join(parts) or "unrecorded hardware"
+
+
+def by_hardware(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """The entries that have times, by what those were taken on, the commonest first."""
+    groups: dict[str, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        if entry.scored:
+            groups[entry.hardware].append(entry)
+    return dict(sorted(groups.items(), key=lambda group: (-len(group[1]), group[0])))
 
 
 def merge(sources: Mapping[str, Sequence[Record]]) -> list[Run]:

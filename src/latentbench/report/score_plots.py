@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from latentbench.report import tables
 from latentbench.report.canvas import LINE_HEIGHT, Canvas, stretch_wide_range, text_width, wrap
 from latentbench.report.formats import rounded
-from latentbench.report.results import Entry, Section
+from latentbench.report.results import Entry, Section, by_hardware
 
 #: The most rows, and tasks, that figures show. The tables have them all.
 MAX_ROWS, MAX_TASKS = 24, 20
@@ -31,6 +31,7 @@ LABELS = {
     "coverage90": "coverage of the 90% band",
     "fit_cpu_s": "CPU time of a fit (s)",
 }
+_RING: dict[str, Any] = {"ls": "", "marker": "o", "ms": 8.5, "mfc": "none", "mec": "k", "mew": 0.4}
 
 
 class Panel(NamedTuple):
@@ -175,6 +176,8 @@ def against_time(canvas: Canvas, sections: Sequence[Section]) -> None:
     panels = [(s, entries) for s, entries in panels if any(e.role == "model" for e in entries)]
     if not (panels := panels[:MAX_TASKS]):
         return
+    points = [entry for _, entries in panels for entry in entries if entry.role == "model"]
+    usual = next(iter(by_hardware(points)))
     count, columns = len(panels), min(4, len(panels))
     size = (1.6, 1.2) if count > 2 else (2.8, 2.0)
     grid = canvas.grid(-(-count // columns), columns, panel=size, gap=(0.75, 0.7), count=count)
@@ -192,6 +195,8 @@ def against_time(canvas: Canvas, sections: Sequence[Section]) -> None:
             # Most fits have the mark †, which as text would bury the points.
             improving = entry.flags["still_improving"]
             axes.plot(time, score, **style | ({"marker": ">"} if improving else {}))
+            if entry.hardware != usual:
+                axes.plot(time, score, **_RING)
             if note := canvas.note(entry, metric).removeprefix("†"):
                 axes.annotate(note, (time, score), (3, 1), textcoords="offset points", size=6)
         axes.set(title=wrap(section.name, 28), xscale="log", xlabel=LABELS["fit_cpu_s"])
@@ -199,5 +204,7 @@ def against_time(canvas: Canvas, sections: Sequence[Section]) -> None:
         axes.margins(0.12)
         canvas.log_ticks(axes.xaxis)
         stretch_wide_range(canvas, axes, "y", scores, metric)
-    if any(e.flags["still_improving"] and e.role == "model" for _, own in panels for e in own):
+    if any(entry.flags["still_improving"] for entry in points):
         canvas.key("any model marked †", linestyle="", marker=">", ms=5, color="0.5")
+    if any(entry.hardware != usual for entry in points):
+        canvas.key("timed on other hardware", **_RING)

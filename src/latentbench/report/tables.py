@@ -11,7 +11,7 @@ from latentbench.declarations import Published
 from latentbench.files import safe_name
 from latentbench.records import Record
 from latentbench.report.formats import Cell, Table, rounded
-from latentbench.report.results import MARKS, TIMINGS, Entry, Section, row_order
+from latentbench.report.results import MARKS, TIMINGS, Entry, Section, by_hardware, row_order
 from latentbench.report.statistics import paired, reference, unbeaten
 
 BOLD = (
@@ -33,6 +33,19 @@ def provenance(entries: Collection[Entry]) -> str:
 def _budget(record: Record) -> str:
     scaled = record.budget == "full" and record.budget_share != 1
     return f"{record.budget_share:g} of the full budget" if scaled else f"{record.budget} budget"
+
+
+def hardware(entries: Iterable[Entry]) -> str:
+    """What some entries were timed on, with the rows that were timed on something else."""
+    groups = by_hardware(entries)
+    if len(groups) < 2:
+        return "".join(f"Timed on {only}." for only in groups)
+    usual, *others = groups
+    rows = "; ".join(
+        f"{', '.join(dict.fromkeys(entry.label for entry in groups[other]))} on {other}"
+        for other in others
+    )
+    return f"The hardware differs, so times don't all compare: {rows}; the rest on {usual}."
 
 
 def key_to_marks(entries: Iterable[Entry]) -> str:
@@ -92,6 +105,8 @@ def of_task(section: Section) -> list[Table]:
     if base:
         header.insert(2 + sourced, f"Δ {headline}")
         text += f" Δ is the difference from {base.label}, paired by seed."
+    if set(overall) & set(TIMINGS):
+        text += f" {hardware(section.entries)}"
     name = f"task-{safe_name(section.name)}"
     tables = [Table(name, _caption(text, entries, rows), header, rows, 1 + sourced)]
     if channels := [metric for metric in section.scored_metrics if ":" in metric]:
