@@ -1,6 +1,7 @@
 """GP-SSMs and `linear-ssm` learn simulated systems, whatever the units, and survive odd data."""
 
 import contextlib
+import dataclasses
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ from latentbench import registry
 from latentbench.contract import Emission, NotApplicable, Problem, Sequences
 from latentbench.errors import UsageError
 from latentbench.models import subspace, training
-from latentbench.models.gpssm import VCDT, FactorisedNonlinear
+from latentbench.models.gpssm import VCDT, FactorisedNonlinear, fitting
 from latentbench.models.gpssm.step import Trend
 from latentbench.models.linear_ssm import LinearSSM
 
@@ -95,6 +96,21 @@ def test_a_collapse_is_undone_unless_it_keeps_coming_back(collapses, monkeypatch
     else:
         with pytest.raises(FloatingPointError, match="diverged"):
             model.fit(problem, key=KEY)
+
+
+@pytest.mark.parametrize("phase", [1, 2])
+def test_a_phase_that_ends_on_a_ruinous_step_is_undone(phase, monkeypatch):
+    descend, ended = fitting._Run._descend, []
+
+    def unlucky(*arguments):
+        ended.append(state := descend(*arguments))
+        if len(ended) == phase:
+            return state._replace(gp=dataclasses.replace(state.gp, mean=np.nan * state.gp.mean))
+        return state
+
+    monkeypatch.setattr(fitting._Run, "_descend", unlucky)
+    fitted = VCDT(mean_function="zero", steps=600).fit(bent_problem(0)[0], key=KEY)
+    assert np.abs(transition(fitted)[0] - bend(POINTS)).mean() < 0.15
 
 
 def uneven():

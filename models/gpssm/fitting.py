@@ -86,6 +86,8 @@ class _Run:
         self.settings, self.problem, self.data, self.key = settings, problem, data, key
         self.total, self.done = training.steps_for(settings.steps, problem.budget), 0
         self.gave_up = False
+        #: The best state of the last phase that ran to its end.
+        self.reserve: State | None = None
         self.rng, size = numpy_rng(key), problem.latent_dim
         self.has_hidden_states = size > data.flat.shape[-1]
         windows = cut(data, settings.window)
@@ -167,7 +169,9 @@ class _Run:
     def train(self, state: State, steps: int, schedule: Schedule, *, held: str = "") -> State:
         """Where training collapses, it resumes from the best state so far at half the rates.
 
-        One phase of a fit may end early at that state: new inducing points often cure it.
+        One phase of a fit may end early at that state: new inducing points often cure it. Or
+        else the phase before ended on a ruinous step, which no loss has shown. So a fit goes back
+        to the reserve before it fails, or ends on a state from which it could not move.
         """
         end = self.done + steps
         for setbacks in range(_SETBACKS + 1):
@@ -175,6 +179,10 @@ class _Run:
                 return self._descend(state, end, schedule, 0.5**setbacks, held)
             except _Collapse as collapse:
                 state = collapse.sound
+        ends_stuck = self.done + steps == end == self.total
+        if self.reserve is not None and (self.gave_up or ends_stuck):
+            state, self.reserve = self.reserve, None
+            return self.train(state, end - self.done, schedule, held=held)
         if self.gave_up or not np.isfinite(state.trend.level):  # type: ignore[call-overload]
             raise FloatingPointError(f"training diverged again and again by step {self.done}")
         self.gave_up = True
@@ -225,6 +233,7 @@ class _Run:
             progress=progress,
             validate=check,
         )
+        self.reserve = jax.device_get(best)
         return jax.device_get(sound)
 
     def begin(self, start: Start) -> State:
