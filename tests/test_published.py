@@ -15,13 +15,19 @@ def shipped():
     return records.read_folder(records.published_folder())
 
 
-def test_each_suite_has_three_scored_seeds_of_every_row(shipped):
-    scored = {(r.task, r.model, r.seed) for r in shipped if r.status == "ok" and r.budget == "full"}
-    for name, task in registry.tasks().items():
-        for row in (*task.suite_models, *task.variants) if task.suite else ():
-            # Video has no true system for the oracle to use.
-            if not (row == "oracle" and name.startswith("pendulum")):
-                assert {(name, row, seed) for seed in range(3)} <= scored
+def test_every_row_has_three_seeds_on_every_task(shipped):
+    full = {(r.task, r.model, r.seed) for r in shipped if r.budget == "full"}
+    assert full == {
+        (name, row, seed)
+        for name, task in registry.tasks().items()
+        for row in (*registry.models(), *task.variants)
+        for seed in range(3)
+    }
+
+
+def test_only_an_oracle_with_no_true_system_lacks_scores(shipped):
+    for record in (r for r in shipped if r.status != "ok"):
+        assert (record.model, record.status) == ("oracle", "not-applicable") and record.reason
 
 
 def test_the_papers_models_ran_with_the_shipped_settings(shipped, tmp_path):
