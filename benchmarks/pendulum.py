@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 STEPS = 100
 #: Turns one sequence's rod into its frames.
-Painter = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+type Painter = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
 VELOCITY, ANGLE = ("r2_velocity",), ("r2_angle", "r2_sin")
 ANGLE_CLAIM = "Figure 4: all models decode the angle on the plain pendulum, only RP-LDS on CIFAR."
@@ -76,7 +76,9 @@ class Video(Task):
 
     def make(self, seed: int) -> Dataset:
         streams = np.random.default_rng(seed).spawn(3)
-        train, validation, test = map(_film, papers.RP_LDS_COUNTS, self.painters(), streams)
+        train, validation, test = map(
+            _film, papers.RP_LDS_COUNTS, self.painters(), streams, strict=True
+        )
         return Dataset(train, validation, test, latent_dim=3)
 
     def targets(self, truth: Float[np.ndarray, "N T 2"]) -> Float[np.ndarray, "N T 3"]:

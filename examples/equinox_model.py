@@ -51,7 +51,7 @@ class GRU:
     steps: int = 500
     grid: ClassVar = {"width": (8, 16, 32), "rate": (1e-3, 1e-2)}
 
-    def fit(self, problem: lb.Problem, *, key) -> "Fitted":
+    def fit(self, problem: lb.Problem, *, key) -> Fitted:
         scaling = Scaling.fit(problem.train)
         train = scaling.apply(problem.train.trimmed())
         outputs, inputs = train.flat.shape[2], train.inputs.shape[2]

@@ -16,7 +16,7 @@ class Autoregression:
     ridge: float = 1e-3
     grid: ClassVar = {"ridge": (1e-3, 1e-1, 1e1, 1e3)}
 
-    def fit(self, problem: lb.Problem, *, key) -> "Fitted":
+    def fit(self, problem: lb.Problem, *, key) -> Fitted:
         values, inputs = problem.train.flat, problem.train.inputs
         mean = np.nanmean(values, axis=(0, 1))
         values = values - mean[None, None]

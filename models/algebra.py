@@ -6,7 +6,7 @@ operands must have as many. Derivatives are in closed form: autodiff never sees 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jaxtyping import Array, Float, PyTree
 Matrices = Float[Array, "... rows columns"]
 Vectors = Float[Array, "... rows"]
 Scalars = Float[Array, "..."]
-Result = TypeVar("Result")
 
 # Sizes up to which each elementwise form beats the alternative, as measured on one core.
 _FUSED_PRODUCT = 6
@@ -60,7 +59,7 @@ def sandwich(a: Matrices, middle: Matrices) -> Matrices:
     return matmul(matmul(a, middle), a.mT)
 
 
-def stepwise(function: Callable[..., Result], *series: PyTree) -> Result:
+def stepwise[Result](function: Callable[..., Result], *series: PyTree) -> Result:
     """`function(*series)`, for a function that treats each index of the first axis alone.
 
     XLA compiles a loop of tiny products into one kernel, but hands the same products, taken all at

@@ -19,13 +19,13 @@ class Observed(NamedTuple):
     sums: Float[Array, "3 N P"]
 
     @classmethod
-    def of(cls, observations: Float[Array, "T N P"]) -> "Observed":
+    def of(cls, observations: Float[Array, "T N P"]) -> Observed:
         """NaN means missing."""
         missing = jnp.isnan(observations)
         values, seen = jnp.where(missing, 0, observations), jnp.where(missing, 0.0, 1.0)
         return cls(values, seen, jnp.stack([a.sum(axis=0) for a in (seen, values, values**2)]))
 
-    def complete(self) -> "Observed":
+    def complete(self) -> Observed:
         """For data with nothing missing, where all sequences can share their covariances."""
         return self._replace(seen=jnp.ones((len(self.seen), 1, 1)))
 

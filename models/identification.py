@@ -66,7 +66,9 @@ def identify(data: Sequences, size: int, steps: int, progress: Progress) -> Iden
         def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
             nonlocal best, spent
             parts = np.split(flat, edges[:-1])
-            move = jax.tree.unflatten(tree, map(np.reshape, parts, map(np.shape, leaves)))
+            move = jax.tree.unflatten(
+                tree, map(np.reshape, parts, map(np.shape, leaves), strict=True)
+            )
             (value, moved), gradient = jax.device_get(_loss(move, model, units, observed, inputs))
             spent += 1
             slope = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradient)])

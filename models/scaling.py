@@ -1,7 +1,5 @@
 """Standardising the data, by statistics of the training set alone, and filling its gaps."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

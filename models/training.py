@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -28,13 +28,12 @@ class Clock(eqx.Module):
         return jnp.asarray(schedule)[knot]
 
 
-State = TypeVar("State")
 # Each of these is compiled once for each shape of its arguments, so make it a module-level
 # function or an Equinox module, not a fresh closure.
 #: (state, data, clock, key) -> (the next state, loss)
-Step = Callable[[Any, Any, Clock, PRNGKeyArray], tuple[Any, Float[Array, ""]]]
+type Step = Callable[[Any, Any, Clock, PRNGKeyArray], tuple[Any, Float[Array, ""]]]
 #: (parameters, data, clock, key) -> loss
-Objective = Callable[[Any, Any, Clock, PRNGKeyArray], Float[Array, ""]]
+type Objective = Callable[[Any, Any, Clock, PRNGKeyArray], Float[Array, ""]]
 
 _REPORTS = 25
 _KNOTS = np.linspace(0, 1, 401)
@@ -70,7 +69,7 @@ def steps_for(steps: int, budget: float) -> int:
     return max(1, math.ceil(steps * budget))
 
 
-def iterate(
+def iterate[State](
     step: Step,
     state: State,
     data: PyTree,
@@ -100,7 +99,7 @@ def iterate(
 
 
 @eqx.filter_jit
-def _advance(
+def _advance[State](
     step: Step, state: State, data: PyTree, span: Any, key: PRNGKeyArray
 ) -> tuple[State, Float[Array, ""]]:
     """Take steps `span[0]` to `span[1]`, of `span[2]` in all, in one compiled loop."""
@@ -128,13 +127,13 @@ class Adam(NamedTuple):
     rules: dict[str, Rule]
 
     @classmethod
-    def start(cls, parameters: Mapping[str, PyTree], rules: Mapping[str, Rule]) -> "Adam":
+    def start(cls, parameters: Mapping[str, PyTree], rules: Mapping[str, Rule]) -> Adam:
         groups = dict(parameters)
         shapes = eqx.filter_eval_shape(lambda groups: _ADAM.init(_flatten(groups)), groups)
         moments = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
         return cls(groups, moments, jax.tree.map(np.float32, dict(rules)))
 
-    def descend(self, gradient: Mapping[str, PyTree], clock: Clock) -> "Adam":
+    def descend(self, gradient: Mapping[str, PyTree], clock: Clock) -> Adam:
         directions, moments = _ADAM.update(_flatten(gradient), self.moments)
         moved = {}
         for name, group in self.parameters.items():

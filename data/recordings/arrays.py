@@ -1,7 +1,5 @@
 """Named arrays, as in MATLAB and NumPy files: which to read, and which axis is time."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -25,7 +23,7 @@ from latentbench.errors import UsageError
 
 #: One array, or a list with an array for each sequence.
 Variable = np.ndarray | list[np.ndarray]
-Axes = tuple[str, ...]
+type Axes = tuple[str, ...]
 
 SEQUENCE, TIME, CHANNEL = "sequence", "time", "channel"
 

@@ -1,7 +1,5 @@
 """What a cell of text holds: a number, a time, nothing, or words."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Which columns tell the time, and whether it passes evenly."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Mapping
@@ -38,7 +36,7 @@ LOOSE_NAME = re.compile(
 CALENDAR = ("year", "month", "week", "day", "hour", "minute", "second")
 
 #: The name of a clock, and each row's time by it.
-Reading = tuple[str, pd.Series]
+type Reading = tuple[str, pd.Series]
 
 
 def words_of(name: str) -> str:

@@ -1,7 +1,5 @@
 """Each kind of file, or object in memory, as tables."""
 
-from __future__ import annotations
-
 import math
 import warnings
 import zipfile

@@ -1,7 +1,5 @@
 """Finding the table in a grid of cells: past its titles, under its header, before its notes."""
 
-from __future__ import annotations
-
 import re
 import statistics
 import sys

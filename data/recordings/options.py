@@ -1,7 +1,5 @@
 """What a user can say about a recording, and the limits on its size."""
 
-from __future__ import annotations
-
 import csv
 import difflib
 from collections.abc import Iterable, Sequence

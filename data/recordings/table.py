@@ -1,7 +1,5 @@
 """The one form that every kind of file is brought to."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -3,8 +3,6 @@
 Squared distances are one matrix product, and each derivative reuses what the values computed.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

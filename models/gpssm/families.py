@@ -12,8 +12,6 @@ q(x' | f, x) = N(A_t f_t + b_t, S*_t), where, with C_f the variance of f at x_t:
 Axes: T transitions, N sequences, and B = S N trajectories, the sequence varying fastest.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -31,7 +29,7 @@ from latentbench.models.gpssm.process import SparseGP, inverse_cholesky
 from latentbench.models.gpssm.products import matmul, matvec
 
 #: Each family gives its trajectories, and each step's expected (x' − f)², less what S_t adds.
-Drawn = tuple[Path, Float[Array, "T B D"]]
+type Drawn = tuple[Path, Float[Array, "T B D"]]
 
 
 def factorised_linear(gp: SparseGP, drive: Drive, b: Array, u_noise: Array) -> Drawn:

@@ -52,7 +52,7 @@ _LAPSE, _COLLAPSE = 0.1, 1.0
 #: The collapses that one phase may recover from.
 _SETBACKS = 4
 
-Schedule = Callable[[float], np.ndarray]
+type Schedule = Callable[[float], np.ndarray]
 
 
 class _Collapse(Exception):

@@ -5,7 +5,6 @@ the variance that they leave unexplained costs more than the better fit gains.
 """
 
 import math
-from typing import TypeVar
 
 import numpy as np
 import scipy.linalg
@@ -19,15 +18,13 @@ _SPREAD = 1.5
 #: A kernel has found no bend if it gains fewer nats, or if its variance is a smaller share of Q.
 _EVIDENCE, _IDLE = 5, 0.2
 
-Logs = TypeVar("Logs", np.ndarray, Array)
-
 
 def _typical(width: int) -> float:
     """The log of a typical distance between standardised points."""
     return math.log(width) / 2
 
 
-def lengthscale_scores(log_lengthscale: Logs) -> Logs:
+def lengthscale_scores[Logs: (np.ndarray, Array)](log_lengthscale: Logs) -> Logs:
     """Standard scores under the prior on the log lengthscales."""
     return (log_lengthscale - _typical(log_lengthscale.shape[-1])) / _SPREAD
 

@@ -1,7 +1,5 @@
 """The filter, smoother and forecaster of a learned model. They are the same for every family."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple

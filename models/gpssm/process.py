@@ -7,8 +7,6 @@ With L = chol(k(Z, Z) + jitter I), the inducing values are u = m(Z) + L w, where
 q(w) = N(mean, root root').
 """
 
-from __future__ import annotations
-
 import dataclasses
 
 import equinox as eqx

@@ -3,8 +3,6 @@
 All of it is on standardised data, and is the same for every family.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -54,16 +54,16 @@ class Trend(NamedTuple):
     deviation: Float[Array, ""]
 
     @classmethod
-    def unknown(cls) -> "Trend":
+    def unknown(cls) -> Trend:
         return cls._make(map(np.array, (np.inf, 0.0)))
 
     @classmethod
-    def lenient(cls) -> "Trend":
+    def lenient(cls) -> Trend:
         """One under which only a loss that overflows is an outlier."""
         return cls._make(map(np.array, (0.0, 1e100)))
 
     @classmethod
-    def of(cls, losses: Float[np.ndarray, " n"]) -> "Trend":
+    def of(cls, losses: Float[np.ndarray, " n"]) -> Trend:
         """That of some batches' losses, without those of escaped trajectories."""
         above = losses - np.median(losses)
         usual = losses[above <= _SLACK + 20 * np.median(np.abs(above))]
@@ -73,7 +73,7 @@ class Trend(NamedTuple):
         """The highest loss that is no outlier."""
         return self.level + _SLACK + 5 * self.deviation
 
-    def after(self, loss: Float[Array, ""]) -> "Trend":
+    def after(self, loss: Float[Array, ""]) -> Trend:
         level, rate = jnp.where(jnp.isinf(self.level), loss, self.level), 1 / MEMORY
         deviation = self.deviation + rate * (jnp.abs(loss - level) - self.deviation)
         return Trend(level + rate * (loss - level), deviation)

@@ -31,7 +31,7 @@ from latentbench.models.training import Clock
 from latentbench.models.windows import hold_out
 
 #: ((encoder, decoder), prior, the batch, the batch as the encoder sees it, key) -> the bound.
-Bound = Callable[[Any, Chain, Frames, Frames, PRNGKeyArray], Float[Array, ""]]
+type Bound = Callable[[Any, Chain, Frames, Frames, PRNGKeyArray], Float[Array, ""]]
 
 _UNMASKED_SHARE = 0.05
 _VALIDATION_BATCHES = 4

@@ -44,7 +44,7 @@ class Batches(eqx.Module):
         window: int,
         mask: int = 0,
         input_noise: float = 0.0,
-    ) -> "Batches":
+    ) -> Batches:
         """Distinct windows in each batch. One or a few series are cut shorter, to give several."""
         lengths = np.asarray(frames.within).sum(0)
         window = int(min(window, lengths.max(), max(lengths.sum() // 4, 2)))

@@ -1,7 +1,5 @@
 """A trained amortised model, behind the contract."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import equinox as eqx

@@ -1,7 +1,5 @@
 """From a user's sequences to the arrays that the networks see, and back."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

@@ -22,7 +22,7 @@ class Prior(eqx.Module):
     stationary: bool
 
     @classmethod
-    def start(cls, near: Float[np.ndarray, "K K"], inputs: int, stationary: bool) -> "Prior":
+    def start(cls, near: Float[np.ndarray, "K K"], inputs: int, stationary: bool) -> Prior:
         """Both kinds start with marginals N(0, I), and with a contraction for A."""
         size, (left, values, right) = len(near), np.linalg.svd(near)
         first = left * np.minimum(values, 0.995) @ right
@@ -42,7 +42,7 @@ class Prior(eqx.Module):
         first, noise = chol @ chol.mT
         return Dynamics(self.means[0], first, self.matrix, self.control, self.means[1], noise)
 
-    def stabilised(self) -> "Prior":
+    def stabilised(self) -> Prior:
         """With A's singular values cut to 1, or to just under it where Q = I − A A'."""
         left, values, right = jnp.linalg.svd(self.matrix)
         values = jnp.minimum(values, 1 - 1e-4 * self.stationary)

@@ -3,8 +3,6 @@
 Each new array shape costs a JAX model a compilation, so the checks share one shape where they can.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses
@@ -28,7 +26,7 @@ from latentbench.task import Dataset, Split
 BUDGET = 0.01
 COUNT, STEPS, LATENTS, HORIZON, SAMPLES, PADDING = 10, 24, 2, 6, 16, 7
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Fitting cells on Dask. Each Dask thread drives a `Worker`, as a local run's threads do."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import multiprocessing

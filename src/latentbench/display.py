@@ -1,7 +1,5 @@
 """What a person sees while cells are fitted."""
 
-from __future__ import annotations
-
 import datetime
 import threading
 import time

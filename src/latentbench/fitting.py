@@ -1,7 +1,5 @@
 """Fitting one model by name, outside any benchmark."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -15,12 +15,12 @@ class GlobalSettings:
     environment: dict[str, str | None] = field(default_factory=dict)
 
     @classmethod
-    def now(cls) -> "GlobalSettings":
+    def now(cls) -> GlobalSettings:
         import jax
 
         return cls(dict(jax.config.values), dict(os.environ))
 
-    def changes(self) -> "GlobalSettings":
+    def changes(self) -> GlobalSettings:
         """The present values of those settings that differ from this snapshot."""
         now = self.now()
         return GlobalSettings(

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
-
-Value = TypeVar("Value", float, np.ndarray)
 
 
 def regress(
@@ -94,7 +92,7 @@ def observed_mean(values: np.ndarray, axis: int | tuple[int, ...] | None = None)
     return np.nansum(values, axis=axis) / np.where(count > 0, count, np.nan)
 
 
-def loss(metric: str, value: Value) -> Value:
+def loss[Value: (float, np.ndarray)](metric: str, value: Value) -> Value:
     """A score turned so that lower is better. Coverage is best at its nominal 90%."""
     name = metric.partition(":")[0]
     if name.startswith("r2"):

@@ -1,7 +1,5 @@
 """A task or a model, packed with the code behind it so that it can travel to any worker."""
 
-from __future__ import annotations
-
 import functools
 import pickle
 from dataclasses import dataclass

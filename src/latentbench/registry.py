@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from latentbench import isolation
 from latentbench.errors import UsageError
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from latentbench.task import Task
 
 Role = Literal["model", "floor", "ceiling"]
-Class = TypeVar("Class", bound=type)
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ TASKS: dict[str, type] = {}
 IMPORT_EFFECTS: dict[str, isolation.GlobalSettings] = {}
 
 
-def register_model(name: str, *, role: Role = "model") -> Callable[[Class], Class]:
+def register_model[Class: type](name: str, *, role: Role = "model") -> Callable[[Class], Class]:
     """Register a frozen dataclass with a `fit` method. Its fields are its settings."""
     _check_name("model", name)
     if role not in get_args(Role):
@@ -64,7 +63,7 @@ def register_model(name: str, *, role: Role = "model") -> Callable[[Class], Clas
     return register
 
 
-def register_task(name: str) -> Callable[[Class], Class]:
+def register_task[Class: type](name: str) -> Callable[[Class], Class]:
     """Register a subclass of `Task` whose constructor needs no arguments."""
     _check_name("task", name)
 

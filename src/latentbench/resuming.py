@@ -1,7 +1,5 @@
 """The results folder as a run sees it: which records are current, and where new ones go."""
 
-from __future__ import annotations
-
 import dataclasses
 import shutil
 from collections.abc import Sequence

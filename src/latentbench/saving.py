@@ -5,8 +5,6 @@ Loading calls nothing that the file names. It finds classes among modules that a
 A class is known by its package and its name, so modules may move.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import importlib

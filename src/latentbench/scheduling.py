@@ -1,7 +1,5 @@
 """The order of cells, and fitting them on this machine."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
@@ -20,8 +18,8 @@ from latentbench.cell import Cell, Outcome, fit_and_score
 from latentbench.workers import Limits, Worker
 
 #: Told that a cell has started, and now and then the share of it that is done.
-OnProgress = Callable[[Cell, float], None]
-Outcomes = Generator[tuple[Cell, Outcome], None, None]
+type OnProgress = Callable[[Cell, float], None]
+type Outcomes = Generator[tuple[Cell, Outcome]]
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,7 @@ def _literal(value: Any) -> Any:
     words = {"true": True, "false": False, "none": None, "inf": math.inf}
     try:
         return words[value.lower()] if value.lower() in words else ast.literal_eval(value)
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return value
 
 

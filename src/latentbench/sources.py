@@ -4,8 +4,6 @@ Workers import from the very text that was digested. A cell's code therefore mat
 fingerprint even if a file is edited during the run, and workers need no shared disk.
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 import hashlib

@@ -232,4 +232,4 @@ class Task(abc.ABC):
         return {"r2": float(metrics.observed_mean(each))}
 
 
-Part = Callable[[Any, Dataset, "PRNGKeyArray"], Scores]
+type Part = Callable[[Any, Dataset, PRNGKeyArray], Scores]

@@ -1,7 +1,5 @@
 """Choosing settings on validation data, by successive halving with one budget for every model."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import random
@@ -25,7 +23,7 @@ from latentbench.settings import Row
 FACTOR = 3
 FIRST_SEED = MAX_SEEDS
 
-Candidate = dict[str, Any]
+type Candidate = dict[str, Any]
 
 
 @dataclass

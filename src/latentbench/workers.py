@@ -1,7 +1,5 @@
 """A worker: a one-thread process that may hang, die or grow without harm to any other cell."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import importlib
@@ -14,7 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import loky
 import psutil
@@ -23,8 +21,6 @@ from loky.process_executor import TerminatedWorkerError
 from latentbench import machine, sources
 from latentbench.cell import Cell, Outcome, ended, fit_and_score
 from latentbench.isolation import GlobalSettings
-
-Result = TypeVar("Result")
 
 #: Compiled code piles up. A worker that holds more between cells is replaced, which leaves the
 #: next cell the rest of `machine.WORKER_BYTES`.
@@ -70,7 +66,7 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def call(
+    def call[Result](
         self,
         function: Callable[..., Result],
         *arguments: Any,
@@ -133,7 +129,7 @@ class Worker:
         theirs.close()
         return self._pool
 
-    def _wait(
+    def _wait[Result](
         self,
         future: concurrent.futures.Future[Result],
         limits: Limits,

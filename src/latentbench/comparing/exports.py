@@ -1,7 +1,5 @@
 """The split and the predictions as tables with no padding, by sequence id and step."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Choosing a latent size, running the models on a recording, and writing out their predictions."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import os

@@ -1,7 +1,5 @@
 """Tables, figures and one page, from records alone."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 

@@ -3,8 +3,6 @@
 Margins are worked out here, in inches, since a layout engine would draw each figure twice more.
 """
 
-from __future__ import annotations
-
 import io
 import textwrap
 import zlib

@@ -1,7 +1,5 @@
 """A table, and how it is written as Markdown, LaTeX and CSV. Users' text stays text in each."""
 
-from __future__ import annotations
-
 import math
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Which figures a report holds, with their captions."""
 
-from __future__ import annotations
-
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Records from several sources, merged and grouped into entries: a task x model over its seeds."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence

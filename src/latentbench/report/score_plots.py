@@ -1,7 +1,5 @@
 """Figures of scores."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple

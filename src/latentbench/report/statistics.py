@@ -1,7 +1,5 @@
 """Comparisons between entries: paired tests, and a ranking over tasks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

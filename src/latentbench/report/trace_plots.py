@@ -1,7 +1,5 @@
 """Figures of what records keep beside their scores: forecasts, latents and training curves."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

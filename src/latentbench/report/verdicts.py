@@ -1,7 +1,5 @@
 """A verdict on each claim, computed from the records."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
