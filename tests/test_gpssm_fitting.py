@@ -139,6 +139,24 @@ def test_a_fit_that_diverges_on_its_first_batches_recovers_or_fails():
     assert min(bounds) / data.within.sum() > -300
 
 
+def test_a_harmful_step_that_looked_like_the_best_is_undone(monkeypatch):
+    advance, calls = training._advance, []
+
+    def unlucky(step, state, data, *rest):
+        state, total = advance(step, state, data, *rest)
+        calls.extend([total] if data.rates.any() else [])
+        if len(calls) == 5 and data.rates.any():
+            gp = dataclasses.replace(state.gp, mean=state.gp.mean + 1e4)
+            trend = state.trend._replace(level=state.trend.level - state.trend.deviation)
+            return state._replace(gp=gp, trend=trend), total
+        return state, total
+
+    monkeypatch.setattr(training, "_advance", unlucky)
+    (_, data), model = uneven(), VCDT(batch=30, steps=300, start="outputs")
+    fitted = model.fit(Problem(data, None, 1), key=KEY)
+    assert fitted.bound(data, key=KEY) / data.within.sum() > -300
+
+
 def test_an_escaped_trajectory_does_not_set_the_usual_loss():
     trend = Trend.of(np.array([560, 570, 1e36, 580, 590]))
     assert (trend.level, trend.deviation) == (575, 10)

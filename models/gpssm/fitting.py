@@ -51,15 +51,17 @@ _BENDS_MUST_GAIN = 0.05
 _LAPSE, _COLLAPSE = 0.1, 1.0
 #: The collapses that one phase may recover from.
 _SETBACKS = 4
+#: How many of the latest best states are kept to resume from.
+_KEPT = 5
 
 type Schedule = Callable[[float], np.ndarray]
 
 
 class _Collapse(Exception):
-    """Carries the best state before the loss leapt."""
+    """Carries the best states before the loss leapt."""
 
-    def __init__(self, sound: State) -> None:
-        self.sound = sound
+    def __init__(self, bests: list[State]) -> None:
+        self.bests = bests
 
 
 @jax.enable_x64(True)
@@ -86,8 +88,8 @@ class _Run:
         self.settings, self.problem, self.data, self.key = settings, problem, data, key
         self.total, self.done = training.steps_for(settings.steps, problem.budget), 0
         self.gave_up = False
-        #: The best state of the last phase that ran to its end.
-        self.reserve: State | None = None
+        #: The best states of the last phase that ran to its end.
+        self.reserve: list[State] = []
         self.rng, size = numpy_rng(key), problem.latent_dim
         self.has_hidden_states = size > data.flat.shape[-1]
         windows = cut(data, settings.window)
@@ -129,13 +131,18 @@ class _Run:
         return float((self.afresh(state) if self.share < 1 else state).trend.level)
 
     def afresh(self, state: State) -> State:
-        """With a trend that owes nothing to earlier steps.
+        """With a trend that owes nothing to earlier steps."""
+        trend = Trend.unknown() if self.share == 1 else Trend.of(self.replay(state))
+        return state._replace(trend=trend)
 
-        Batches can differ far more than states do. So with minibatches the trend is measured, on
-        the same batches for every state, by steps that learn nothing.
-        """
-        if self.share == 1:
-            return state._replace(trend=Trend.unknown())
+    def soundest(self, bests: list[State]) -> State:
+        """With minibatches, the latest may hold a harmful step that only later batches showed."""
+        if self.share == 1 or len(bests) == 1:
+            return bests[-1]
+        return min(bests, key=lambda state: self.replay(state).mean())
+
+    def replay(self, state: State) -> Float[np.ndarray, " n"]:
+        """Losses on the same batches for every state: batches can differ more than states do."""
         still, losses = training.warm_up(0.0), []
         rules = dict.fromkeys(state.adam.parameters, Rule(still))
 
@@ -150,7 +157,7 @@ class _Run:
             key=self.key,
             progress=keep,
         )
-        return state._replace(trend=Trend.of(np.array(losses)))
+        return np.array(losses)
 
     def finish(self, state: State) -> State:
         anneal, steps = self.settings.anneal, self.total - self.done
@@ -178,10 +185,10 @@ class _Run:
             try:
                 return self._descend(state, end, schedule, 0.5**setbacks, held)
             except _Collapse as collapse:
-                state = collapse.sound
+                state = self.soundest(collapse.bests)
         ends_stuck = self.done + steps == end == self.total
-        if self.reserve is not None and (self.gave_up or ends_stuck):
-            state, self.reserve = self.reserve, None
+        if self.reserve and (self.gave_up or ends_stuck):
+            state, self.reserve = self.soundest(self.reserve), []
             return self.train(state, end - self.done, schedule, held=held)
         if self.gave_up or not np.isfinite(state.trend.level):  # type: ignore[call-overload]
             raise FloatingPointError(f"training diverged again and again by step {self.done}")
@@ -207,17 +214,17 @@ class _Run:
         rules = {name: Rule(rates * part * (name != held)) for name, part in shares.items()}
         # A batch may reach where the others have not, so each brings its own curvature.
         renewal = np.array(1 if share < 1 else 2 if state.gp.mean.size <= _CHEAP_CURVATURE else 4)
-        best = sound = state
+        bests, sound = [state], state
 
         def check(state: State) -> float:
-            nonlocal best, sound
-            level, (lowest, deviation) = float(state.trend.level), map(float, best.trend)
+            nonlocal bests, sound
+            level, (lowest, deviation) = float(state.trend.level), map(float, bests[-1].trend)
             if not level < lowest + _COLLAPSE + 5 * deviation:
-                raise _Collapse(best)
+                raise _Collapse(bests)
             if level < lowest + _LAPSE + 3 * deviation:
                 sound = state
             if level < lowest:
-                best = state
+                bests = [*bests, state][-_KEPT:]
             return 0.0
 
         def progress(step: int, steps: int, *, train: float | None = None, **_: object) -> None:
@@ -233,8 +240,8 @@ class _Run:
             progress=progress,
             validate=check,
         )
-        self.reserve = jax.device_get(best)
-        return jax.device_get(sound)
+        self.reserve = jax.device_get(bests)
+        return jax.device_get(self.soundest([*bests, sound]) if pace < 1 else sound)
 
     def begin(self, start: Start) -> State:
         """Kernels, inducing points and q(u) by regression on the start's states."""
