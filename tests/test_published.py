@@ -25,12 +25,9 @@ def test_every_row_has_three_seeds_on_every_task(shipped):
     }
 
 
-def test_a_cell_lacks_scores_only_for_a_reason_that_the_manual_gives(shipped):
-    lacking = [r for r in shipped if r.status != "ok"]
-    assert all(r.reason for r in lacking)
-    assert {r.model for r in lacking if r.status == "not-applicable"} == {"oracle"}
-    others = [(r.task, r.model, r.seed) for r in lacking if r.status != "not-applicable"]
-    assert others == [("pendulum", "vcdt", 2)]
+def test_only_an_oracle_with_no_true_system_lacks_scores(shipped):
+    for record in (r for r in shipped if r.status != "ok"):
+        assert (record.model, record.status) == ("oracle", "not-applicable") and record.reason
 
 
 def test_the_papers_models_ran_with_the_shipped_settings(shipped, tmp_path):
